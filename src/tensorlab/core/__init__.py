@@ -1,0 +1,1 @@
+"""Errors, dtypes, layouts, counters and expression graphs. Nothing here touches a device."""
