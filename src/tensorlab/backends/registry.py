@@ -1,0 +1,265 @@
+"""Backend names, shared instances, the default, and the fallback to the CPU."""
+
+from __future__ import annotations
+
+import enum
+import importlib
+import os
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from tensorlab.backends.base import Backend
+from tensorlab.backends.kernels import Launch, Request
+from tensorlab.backends.observers import attached
+from tensorlab.core import checks, expr
+from tensorlab.core.callers import user_stack_level
+from tensorlab.core.dtypes import float32
+from tensorlab.core.errors import (
+    BackendFallbackWarning,
+    BackendUnavailableError,
+    DeviceError,
+    DTypeError,
+    InvalidValueError,
+)
+from tensorlab.core.layout import dense
+from tensorlab.core.program import Program
+
+
+class BackendType(enum.StrEnum):
+    """The built-in devices. A member is accepted wherever a name is."""
+
+    CPU = "cpu"
+    METAL = "metal"
+    CUDA = "cuda"
+    ROCM = "rocm"
+    OPENCL = "opencl"
+    WEBGPU = "webgpu"
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    """Whether a backend works here; if not, `reason` says why and `fix` what to do."""
+
+    name: str
+    available: bool
+    device_name: str | None
+    reason: str | None
+    fix: str | None
+
+
+Device: TypeAlias = Backend | str
+Factory: TypeAlias = Callable[[int], Backend]  # opens the device with the given index
+_Choice: TypeAlias = tuple[str, int]
+
+
+def _built_in(module: str) -> Factory:
+    def factory(index: int) -> Backend:
+        backend: Backend = importlib.import_module(f"{__package__}.{module}").open_device(index)
+        return backend
+
+    return factory
+
+
+_GPUS = ("cuda", "rocm", "metal", "opencl", "webgpu")  # in the order that `auto` tries them
+_factories: dict[str, Factory] = {
+    "cpu": _built_in("cpu"),
+    "numpy": _built_in("numpy_backend"),
+    **{name: _built_in(name) for name in _GPUS},
+}
+_shared: dict[tuple[_Choice, ...], Backend] = {}
+_lock = threading.RLock()
+_default: Backend | None = None
+
+
+class _Override(threading.local):
+    backend: Backend | None = None
+
+
+_override = _Override()
+
+
+def create_backend(
+    name: str = "auto", *, strict: bool = False, memory_limit: int | None = None
+) -> Backend:
+    """Open a new instance, with its own pool and counters.
+
+    An unavailable device gives a `cpu` backend and a warning, or raises if `strict`.
+    `memory_limit` caps `live_bytes`.
+    """
+    if memory_limit is not None:
+        memory_limit = int(checks.number("create_backend", "memory_limit", memory_limit, minimum=0))
+    choices = _parse(name)
+    backend = _first_available(choices, _open, strict)
+    backend.requested = _spelling(choices)
+    backend._pool.limit = memory_limit
+    return backend
+
+
+def get_backend(name: Device | None = None) -> Backend:
+    """The shared instance for `name`, or the current default."""
+    if isinstance(name, Backend):
+        return name
+    if name is None:
+        return _override.backend or _default or _initial_default()
+    choices = _parse(name)
+    with _lock:
+        backend = _shared.get(choices)
+        if backend is None or (backend.fallback_reason and _strict_by_environment()):
+            backend = _shared[choices] = _first_available(choices, _open_shared, strict=False)
+        return backend
+
+
+def set_default_backend(backend: Device) -> None:
+    """Make `backend` the default of every thread."""
+    global _default
+    _default = get_backend(backend)
+
+
+@contextmanager
+def use_backend(backend: Device) -> Iterator[Backend]:
+    """Make `backend` this thread's default inside the block."""
+    previous, _override.backend = _override.backend, get_backend(backend)
+    try:
+        yield _override.backend
+    finally:
+        _override.backend = previous
+
+
+def list_backends() -> list[BackendInfo]:
+    """Try every backend with a real kernel, and report on each. Never raises."""
+    infos = []
+    for name in _factories:
+        try:
+            infos.append(BackendInfo(name, True, _open((name, 0)).device_name, None, None))
+        except BackendUnavailableError as error:
+            infos.append(BackendInfo(name, False, None, error.reason, error.fix))
+    return infos
+
+
+def _initial_default() -> Backend:
+    global _default
+    with _lock:
+        _default = _default or get_backend(
+            os.environ.get("TENSORLAB_BACKEND", "").strip() or "auto"
+        )
+        return _default
+
+
+def _parse(name: str) -> tuple[_Choice, ...]:
+    if not isinstance(name, str):
+        raise DTypeError(
+            f"a device is a Backend or a name such as 'cpu', not {type(name).__name__}"
+        )
+    choices = []
+    for part in name.lower().split(","):
+        base, colon, index = (piece.strip() for piece in part.partition(":"))
+        checks.choice("backend", "name", base, ["auto", *_factories])
+        if colon and (base == "auto" or not re.fullmatch("[0-9]+", index)):
+            raise InvalidValueError(f"backend: bad device index in {name!r}; write it as 'cuda:1'")
+        choices.append((base, int(index or 0)))
+    return tuple(choices)
+
+
+def _spelling(choices: tuple[_Choice, ...]) -> str:
+    return ", ".join(f"{name}:{index}" if index else name for name, index in choices)
+
+
+def _strict_by_environment() -> bool:
+    return os.environ.get("TENSORLAB_STRICT", "").strip().lower() in ("1", "true", "yes", "on")
+
+
+def _first_available(
+    choices: tuple[_Choice, ...], opener: Callable[..., Backend], strict: bool
+) -> Backend:
+    errors = []
+    for choice in choices:
+        try:
+            return _automatic(opener) if choice[0] == "auto" else opener(choice)
+        except BackendUnavailableError as error:
+            errors.append(error)
+    reason = "; ".join(
+        f"{_spelling((choice,))}: {error.reason}" if len(choices) > 1 else error.reason
+        for choice, error in zip(choices, errors, strict=True)
+    )
+    fix = "; or ".join(error.fix for error in errors if error.fix)
+    problem = f"{_spelling(choices)} is unavailable ({reason})"
+    if strict or _strict_by_environment():
+        raise BackendUnavailableError(problem, fix or None)
+    backend = _open(("cpu", 0))
+    backend.requested, backend.fallback_reason = _spelling(choices), reason
+    message = f"{problem}, so using cpu" + (f". Fix: {fix}" if fix else "")
+    warnings.warn(message, BackendFallbackWarning, stacklevel=user_stack_level())
+    return backend
+
+
+def _automatic(opener: Callable[..., Backend]) -> Backend:
+    for name in _GPUS:
+        try:
+            return opener((name, 0), real_only=True)
+        except BackendUnavailableError:
+            continue
+    return opener(("cpu", 0))
+
+
+def _open_shared(choice: _Choice, real_only: bool = False) -> Backend:
+    backend = _shared.get((choice,))
+    if backend is None or backend.fallback_reason or (real_only and backend.is_emulator):
+        backend = _shared[choice,] = _open(choice, real_only)
+    return backend
+
+
+def _open(choice: _Choice, real_only: bool = False) -> Backend:
+    """Open a device and prove it with a kernel. Any failure means that it is unavailable."""
+    name, index = choice
+    try:
+        backend = _factories[name](index)
+        if real_only and backend.is_emulator:
+            raise BackendUnavailableError(f"{backend.device_name} is a software emulator")
+        _prove(backend)
+    except BackendUnavailableError:
+        raise
+    except Exception as error:
+        raise BackendUnavailableError(
+            f"{type(error).__name__}: {error}", f"reinstall the driver and package behind {name}"
+        ) from error
+    backend.requested = _spelling((choice,))
+    return backend
+
+
+def _prove(backend: Backend) -> None:
+    """Double a number on the device, and leave no trace in the counters or with observers."""
+    layout, x = dense(float32, (1,)), expr.load(0, float32)
+    double = Program("double", [x + x], [float32])
+    kernel = backend.plan(Request("elementwise", (layout,), (layout,), double))
+    if kernel is None:
+        raise DeviceError("the backend has no elementwise kernel")
+    value = np.array([21], float32)
+    watching, attached.observers = attached.observers, ()
+    try:
+        buffers = [backend._allocate(n) for n in (4, 4, kernel.scratch) if n]
+        backend._upload(buffers[0], 0, value)
+        backend._submit(Launch(kernel, buffers, [0] * len(buffers)))
+        backend._download(buffers[1], 0, value)
+        del buffers
+    finally:
+        attached.observers = watching
+    if value[0] != 42:
+        raise DeviceError(f"the first kernel gave {value[0]} for 21 + 21")
+    backend.empty_cache()
+    backend.reset_stats()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
