@@ -1,0 +1,1 @@
+"""Tensor, op dispatch and autograd."""

@@ -1,0 +1,198 @@
+"""Declares the ops that backends run, and turns a call into a Launch.
+
+An Op knows nothing of autograd. The public function around it checks the arguments and records
+the gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
+
+from tensorlab.backends.base import Backend
+from tensorlab.backends.kernels import Kernel, Launch, Request
+from tensorlab.backends.memory import Buffer
+from tensorlab.core.dtypes import Scalar
+from tensorlab.core.errors import UnsupportedError
+from tensorlab.core.layout import Layout
+from tensorlab.engine.state import changed, state
+from tensorlab.engine.table import table
+from tensorlab.engine.tensor import Tensor, same_backend, view
+
+Operands: TypeAlias = Sequence[Tensor | None]
+
+_MAX_PLANS = 8192
+
+
+class Call(NamedTuple):
+    """What a decomposition is given. `out` is set if the caller chose where results go."""
+
+    inputs: Sequence[Any]
+    attrs: Any
+    scalars: Sequence[Any]
+    out: Sequence[Any] | None
+
+
+class Plan(NamedTuple):
+    """The cached outcome of checking a call and choosing its kernel."""
+
+    outputs: tuple[Layout | None, ...]
+    kernel: Kernel | None  # None: decompose, unless there is nothing to compute
+    idle: bool  # every output is empty
+
+
+class Op:
+    """An op of `backends.kernels`.
+
+    `infer(attrs, *input layouts)` checks them and gives the dense output layouts. `decompose`
+    computes the outputs from other ops, in any layout and float type; a primitive has none. An op
+    that `updates` reads its outputs too, and is always given `out`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        infer: Callable[..., Sequence[Layout | None]] | None = None,
+        decompose: Callable[[Call], Operands] | None = None,
+        *,
+        updates: bool = False,
+    ) -> None:
+        self.name = name
+        self.infer = infer
+        self.decompose = decompose
+        self.updates = updates
+
+    def __call__(
+        self,
+        inputs: Operands,
+        attrs: Any = None,
+        scalars: Sequence[Scalar] = (),
+        out: Operands | None = None,
+    ) -> tuple[Tensor, ...]:
+        """Queue the op. An output that `infer` leaves out is None in the result."""
+        interceptor = state.interceptor
+        if interceptor is not None:
+            return interceptor(self, inputs, attrs, scalars, out)
+        return self.run(inputs, attrs, scalars, out)
+
+    def run(
+        self, inputs: Operands, attrs: Any, scalars: Sequence[Scalar], out: Operands | None
+    ) -> tuple[Tensor, ...]:
+        # This is the hot path of eager mode: one pass over the operands, one cache look-up.
+        key: list[Any] = [self, attrs, len(inputs)]
+        buffers: list[Buffer | None] = []
+        offsets = []
+        first = None
+        for x in inputs if out is None else (*inputs, *out):
+            if x is None:
+                key.append(None)
+                buffers.append(None)
+                offsets.append(0)
+                continue
+            buffer = x._buffer
+            if first is None:
+                first, backend = x, buffer.backend
+            elif buffer.backend is not backend:
+                same_backend(self.label(attrs), first, x)
+            if buffer.deferred is not None:
+                buffer.flush()
+            key.append(x._layout)
+            buffers.append(buffer)
+            offsets.append(x._offset)
+
+        plan: Plan | None = backend._plans.get(tuple(key))
+        if plan is None:
+            given = None if out is None else key[3 + len(inputs) :]
+            plan = self.plan(backend, key[3 : 3 + len(inputs)], attrs, given)
+            if len(backend._plans) >= _MAX_PLANS:
+                backend._plans.clear()
+            backend._plans[tuple(key)] = plan
+        layouts, kernel, idle = plan
+        # Marked here, not at the launch, so that every backend counts the same waits.
+        backend._issued.work = True
+        if kernel is None and not idle:
+            return self._decomposed(Call(inputs, attrs, scalars, out), layouts)
+
+        results: list[Any] = []
+        if out is None:
+            for layout in layouts:
+                fresh = None if layout is None else backend._allocate(layout.nbytes)
+                results.append(fresh and view(fresh, layout, 0))  # type: ignore[arg-type]
+                buffers.append(fresh)
+                offsets.append(0)
+        else:
+            for x in out:
+                results.append(x)
+                if x is not None:
+                    x._buffer.version += 1
+        if kernel is not None:
+            if kernel.scratch:
+                buffers.append(backend._allocate(kernel.scratch))
+                offsets.append(0)
+            backend._submit(Launch(kernel, buffers, offsets, scalars))
+        return tuple(results)
+
+    def plan(
+        self,
+        backend: Backend,
+        inputs: Sequence[Layout | None],
+        attrs: Any,
+        outputs: Sequence[Layout | None] | None,
+    ) -> Plan:
+        """Check the operands and ask the backend for a kernel."""
+        if outputs is None:
+            assert self.infer is not None
+            outputs = self.infer(attrs, *inputs)
+        operands = [layout for layout in (*inputs, *outputs) if layout is not None]
+        for layout in operands:
+            backend._check_dtype(self.label(attrs), layout.dtype)
+        if not any(layout and layout.size for layout in outputs):
+            return Plan(tuple(outputs), None, idle=True)
+        kernel = None
+        if all(layout.size for layout in operands):
+            kernel = backend.plan(Request(self.name, tuple(inputs), tuple(outputs), attrs))
+        if kernel is None and self.decompose is None:
+            raise UnsupportedError(
+                f"{self.label(attrs)}: {backend.name} has no {self.name} kernel for {operands}"
+            )
+        return Plan(tuple(outputs), kernel, idle=False)
+
+    def label(self, attrs: Any) -> str:
+        """The name that a user knows this call by."""
+        return str(getattr(attrs, "name", None) or getattr(attrs, "label", self.name))
+
+    def _decomposed(self, call: Call, layouts: Sequence[Layout | None]) -> tuple[Tensor, ...]:
+        assert self.decompose is not None
+        with changed(grad_enabled=False, autocast=None):
+            results: list[Any] = list(self.decompose(call))
+            # What follows must not depend on whether the backend had a fused kernel.
+            for position, (result, layout) in enumerate(zip(results, layouts, strict=True)):
+                if layout is None:
+                    results[position] = None
+                elif call.out is not None:
+                    if result is not call.out[position]:
+                        table.copy_into(call.out[position], result)
+                    results[position] = call.out[position]
+                elif result.dtype != layout.dtype or not _is_fresh(result, call.inputs):
+                    results[position] = table.converted(result, layout.dtype)
+        return tuple(results)
+
+
+def _is_fresh(x: Tensor, inputs: Operands) -> bool:
+    return owns_buffer(x) and all(y is None or y._buffer is not x._buffer for y in inputs)
+
+
+def owns_buffer(x: Tensor) -> bool:
+    """Whether `x` is dense and covers its whole buffer."""
+    return x._layout.contiguous and x._layout.nbytes == x._buffer.nbytes
+
+
+@contextmanager
+def part_of_transfer(backend: Backend) -> Iterator[None]:
+    """Ops inside only arrange data for a transfer, so they do not make the next wait count."""
+    issued = backend._issued.work
+    try:
+        yield
+    finally:
+        backend._issued.work = issued

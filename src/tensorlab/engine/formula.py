@@ -1,0 +1,227 @@
+"""Elementwise ops written as Python functions of `Expr`: traced once, with a derived gradient."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorlab.core import dtypes, expr
+from tensorlab.core.derivatives import gradients
+from tensorlab.core.dtypes import DType
+from tensorlab.core.errors import DTypeError
+from tensorlab.core.expr import Expr
+from tensorlab.core.layout import Layout, broadcast_shapes, dense
+from tensorlab.core.program import Program, ordered, rewrite
+from tensorlab.engine.autograd import record_all, tracking
+from tensorlab.engine.dispatch import Op, Operands
+from tensorlab.engine.table import listed
+from tensorlab.engine.tensor import Tensor, check_tensor, empty
+
+
+def _infer(program: Program, *inputs: Layout) -> list[Layout]:
+    shape = broadcast_shapes(program.name, [x.shape for x in inputs])
+    return [dense(dtype, shape) for dtype in program.stored]
+
+
+ELEMENTWISE = Op("elementwise", _infer)
+
+
+class Int32(int):
+    """A scalar argument that stays an int32, whatever the tensors' type."""
+
+
+class UInt32(int):
+    """A scalar argument that stays a uint32, whatever the tensors' type."""
+
+
+class _Backward(NamedTuple):
+    """The gradients of a traced function for one choice of inputs that need them."""
+
+    program: Program | None  # of the result's gradient and then the `saved` inputs
+    saved: tuple[int, ...]
+    sources: tuple[int | None, ...]  # per input: 0 for the gradient itself, or 1 + an output
+
+
+class _Trace:
+    """A function traced for one set of argument types."""
+
+    def __init__(
+        self, formula: Formula, kinds: Sequence[Any], stored: Sequence[DType] | None
+    ) -> None:
+        self.inputs = [kind for kind in kinds if isinstance(kind, np.dtype)]
+        common = functools.reduce(dtypes.promote, self.inputs or stored or (), dtypes.bool_)
+        free = [k for k in kinds if isinstance(k, type) and not issubclass(k, (Int32, UInt32))]
+        common = functools.reduce(dtypes.promote_scalar, free, common)
+
+        args: list[Expr] = []
+        scalar_types: list[DType] = []
+        for kind in kinds:
+            if isinstance(kind, np.dtype):
+                args.append(expr.load(len(args) - len(scalar_types), kind))
+            else:
+                scalar_types.append(_scalar_type(kind, common))
+                args.append(expr.scalar(len(scalar_types) - 1, scalar_types[-1]))
+        result = formula.function(*args)
+        several = isinstance(result, tuple) and stored is not None
+        outputs = [expr.unify(value)[0] for value in (result if several else [result])]
+        stored = stored or [_result_type(outputs[0].dtype, common)]
+        self.program = Program(formula.__name__, outputs, stored)
+        self.differentiable = len(stored) == 1 and stored[0] in dtypes.FLOATS
+        # A Python integer must fit the integer result, or else the type that it is compared in.
+        narrow = common == stored[0]
+        self.limits = [
+            (position, common if narrow and dtype == dtypes.compute_type(common) else dtype)
+            for position, dtype in enumerate(scalar_types)
+            if dtype in dtypes.INTEGERS
+        ]
+        self._backward: dict[tuple[bool, ...], _Backward] = {}
+
+    def backward(self, needs: tuple[bool, ...]) -> _Backward:
+        if needs not in self._backward:
+            self._backward[needs] = self._derive(needs)
+        return self._backward[needs]
+
+    def _derive(self, needs: tuple[bool, ...]) -> _Backward:
+        seed = expr.load(-1, self.program.stored[0])
+        found = gradients(self.program.graph()[0], seed)
+        computed = [i for i, need in enumerate(needs) if need and found.get(i) is not seed]
+        outputs = [found[i] if i in found else seed * 0 for i in computed]
+        saved = sorted({n.value for n in ordered(outputs) if n.op == "input" and n.value >= 0})
+        positions = {old: new for new, old in enumerate([-1, *saved])}
+        outputs = rewrite(
+            outputs, lambda n: expr.load(positions[n.value], n.dtype) if n.op == "input" else n
+        )
+        stored = [self.inputs[i] for i in computed]
+        program = Program(f"{self.program.name}_backward", outputs, stored) if computed else None
+        sources = tuple(
+            (1 + computed.index(i) if i in computed else 0) if need else None
+            for i, need in enumerate(needs)
+        )
+        return _Backward(program, tuple(saved), sources)
+
+
+def _scalar_type(kind: type, common: DType) -> DType:
+    if issubclass(kind, (Int32, UInt32)):
+        return dtypes.int32 if issubclass(kind, Int32) else dtypes.uint32
+    return dtypes.compute_type(common)
+
+
+def _result_type(computed: DType, common: DType) -> DType:
+    """The operands' common type, if the result was computed in it; else the computed type."""
+    return common if dtypes.compute_type(common) == computed else computed
+
+
+class Formula:
+    """An elementwise op. It takes tensors, which broadcast, and Python numbers."""
+
+    __name__: str
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        functools.update_wrapper(self, function)
+        self.__name__ = name or str(getattr(function, "__name__", "elementwise")).strip("_")
+        self.function = function
+        self._traces: dict[tuple[Any, ...], _Trace] = {}
+
+    def __repr__(self) -> str:
+        return f"<elementwise function {self.__name__}>"
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.typed(None, *args)
+
+    def typed(self, dtype: DType | None, *args: Any) -> Tensor:
+        """The op with its result stored as `dtype`, if that is given."""
+        trace, inputs, scalars = self._bind(None if dtype is None else (dtype,), args)
+        if trace is None:  # called from a function that is being traced
+            return self.function(*args)  # type: ignore[no-any-return]
+        outputs = ELEMENTWISE(inputs, trace.program, scalars)
+        if trace.differentiable and tracking(inputs):
+            program, saved, sources = trace.backward(tuple([x._tracked for x in inputs]))
+
+            def rule(needs: Any, gradient: Tensor, *values: Tensor) -> Operands:
+                computed = ELEMENTWISE((gradient, *values), program, scalars) if program else ()
+                results = (gradient, *computed)
+                return [None if source is None else results[source] for source in sources]
+
+            record_all(self.__name__, outputs, inputs, rule, [inputs[i] for i in saved])
+        return outputs[0]
+
+    def into(self, out: Sequence[Tensor], *args: Any) -> None:
+        """Store the results in `out`, outside any graph. The caller rules out overlaps."""
+        trace, inputs, scalars = self._bind(tuple([x._layout.dtype for x in out]), args)
+        assert trace is not None
+        ELEMENTWISE(inputs, trace.program, scalars, out)
+
+    def result_type(self, *args: Any) -> DType:
+        """The dtype that calling the op would give."""
+        trace = self._bind(None, args)[0]
+        assert trace is not None
+        return trace.program.stored[0]
+
+    def _bind(
+        self, stored: tuple[DType, ...] | None, args: Sequence[Any]
+    ) -> tuple[_Trace | None, list[Tensor], list[Any]]:
+        inputs, scalars = [], []
+        kinds: list[Any] = [stored]
+        for arg in args:
+            if isinstance(arg, Tensor):
+                inputs.append(arg)
+                kinds.append(arg._layout.dtype)
+                continue
+            if not isinstance(arg, (float, int)):
+                if isinstance(arg, Expr):
+                    return None, [], []
+                arg = as_scalar(self.__name__, arg)
+            scalars.append(arg)
+            kinds.append(type(arg))
+        trace = self._traces.get(tuple(kinds))
+        if trace is None:
+            if not inputs and stored is None:
+                raise DTypeError(f"{self.__name__}: at least one argument must be a Tensor")
+            trace = self._traces[tuple(kinds)] = _Trace(self, kinds[1:], stored)
+        for position, dtype in trace.limits:
+            dtypes.check_fits(self.__name__, scalars[position], dtype)
+        return trace, inputs, scalars
+
+
+def is_scalar(value: Any) -> bool:
+    """Whether `value` is a Python or NumPy number."""
+    return isinstance(value, (numbers.Real, np.bool_, dtypes.bfloat16.type))
+
+
+def as_scalar(op: str, value: Any) -> Any:
+    """A number as a Python one; anything else is refused."""
+    if not is_scalar(value):
+        check_tensor(op, "an operand that is not a number", value)
+    if isinstance(value, np.generic):
+        return value.item()
+    return value if isinstance(value, (int, float)) else float(value)
+
+
+_IDENTITY = Formula(lambda x: x, "copy")
+
+
+@listed
+def copy_into(out: Tensor, source: Tensor | dtypes.Scalar) -> Tensor:
+    """Write `source`, broadcast and converted, to `out`. The caller rules out overlaps."""
+    _IDENTITY.into((out,), source)
+    return out
+
+
+@listed
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    """A dense copy of `x` as `dtype`, outside any graph."""
+    return copy_into(empty(x._buffer.backend, dtype, x._layout.shape), x)
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """`x` if it is dense, else a dense copy outside any graph."""
+    return x if x._layout.contiguous else converted(x, x._layout.dtype)
+
+
+def as_type(x: Tensor, dtype: DType) -> Tensor:
+    """`x` if it has `dtype`, else a copy that does, outside any graph."""
+    return x if x._layout.dtype == dtype else converted(x, dtype)

@@ -1,0 +1,439 @@
+"""The Tensor class. Its methods check little themselves: each forwards to an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
+
+import numpy as np
+
+from tensorlab.backends.base import Backend
+from tensorlab.backends.memory import Buffer
+from tensorlab.backends.registry import Device
+from tensorlab.core import dtypes
+from tensorlab.core.dtypes import Array, DType, Scalar
+from tensorlab.core.errors import (
+    AutogradError,
+    BackendMismatchError,
+    DTypeError,
+    ShapeError,
+    UnsupportedError,
+)
+from tensorlab.core.layout import Axes, Layout, Shape, dense
+from tensorlab.engine.table import table
+
+if TYPE_CHECKING:
+    from tensorlab.engine.autograd import Node
+
+_Method: TypeAlias = "Callable[[Tensor, Operand], Tensor]"
+
+
+def _forward(name: str) -> _Method:
+    def method(self: Tensor, other: Operand) -> Tensor:
+        function: Callable[..., Tensor] = getattr(table, name)
+        return function(self, other)
+
+    return method
+
+
+def _operators(name: str) -> tuple[_Method, _Method, _Method]:
+    """The plain, reflected and in-place methods of a binary op."""
+
+    def reflected(self: Tensor, other: Operand) -> Tensor:
+        function: Callable[..., Tensor] = getattr(table, name)
+        return function(other, self)
+
+    def in_place(self: Tensor, other: Operand) -> Tensor:
+        return table.update(name, self, other)
+
+    return _forward(name), reflected, in_place
+
+
+class Tensor:
+    """An n-dimensional array on one backend. Ops are queued; only reads wait for them."""
+
+    __slots__ = ("__weakref__", "_buffer", "_grad", "_layout", "_offset", "_source", "_tracked")
+    __array_ufunc__ = None  # NumPy's operators defer to ours rather than download the tensor
+
+    _buffer: Buffer
+    _layout: Layout
+    _offset: int
+    _tracked: bool  # requires_grad
+    _source: tuple[Node, int] | None  # the node that computed it, and which of its outputs it is
+    _grad: Tensor | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise DTypeError("Tensor is not called directly; use tl.tensor(data) or tl.zeros(shape)")
+
+    @property
+    def shape(self) -> Shape:
+        return self._layout.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._layout.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self._layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self._layout.nbytes
+
+    @property
+    def dtype(self) -> DType:
+        return self._layout.dtype
+
+    @property
+    def device(self) -> Backend:
+        return self._buffer.backend
+
+    # Gradients.
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._tracked
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value and self.dtype not in dtypes.FLOATS:
+            raise DTypeError(f"requires_grad: only floats have gradients, not {self.dtype.name}")
+        if not value and self._source is not None:
+            raise AutogradError("requires_grad: this tensor was computed; use detach()")
+        self._tracked = bool(value)
+
+    def requires_grad_(self, value: bool = True) -> Self:
+        """Set `requires_grad` and return the tensor."""
+        self.requires_grad = value
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has brought to this leaf."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if value is not None:
+            check_like("grad", value, self)
+            if value.dtype != self.dtype:
+                raise DTypeError(f"grad: expected {self.dtype.name}, got {value.dtype.name}")
+        self._grad = value
+
+    def backward(self, gradient: Tensor | None = None, *, retain_graph: bool = False) -> None:
+        """Add the gradient of this tensor to the `grad` of every leaf that it depends on."""
+        table.backward(self, gradient, retain_graph)
+
+    def detach(self) -> Tensor:
+        """A view that gradients do not flow through."""
+        return view(self._buffer, self._layout, self._offset)
+
+    # Reads. Each is one download.
+
+    def numpy(self) -> Array:
+        """A copy on the host."""
+        array: Any = table.download(self)
+        return array  # type: ignore[no-any-return]
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.size != 1:
+            raise ShapeError(
+                f"item: a tensor of shape {self.shape} is not one value; "
+                "reduce it first, for example with sum(), any() or all()"
+            )
+        return self.numpy().item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a tensor reaches NumPy only as a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return table.to_dlpack(self, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0  # kDLCPU: what is exported is a copy on the host
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else str(self)
+
+    def __repr__(self) -> str:
+        array = self.numpy()
+        shown = array.astype(np.float32) if self.dtype == dtypes.bfloat16 else array
+        parts = [np.array2string(shown, separator=", ", prefix="tensor(")]
+        parts += [f"shape={self.shape}"] if self.size == 0 else []
+        parts += [f"dtype={self.dtype.name}", f"device={self.device.name}"]
+        parts += ["requires_grad=True"] if self._tracked else []
+        return f"tensor({', '.join(parts)})"
+
+    # Copies and conversions.
+
+    def to(self, device: Device) -> Tensor:
+        """This tensor on `device`: itself if it is there already, else a copy through the host."""
+        return table.move(self, device)
+
+    def astype(self, dtype: Any) -> Tensor:
+        """This tensor as `dtype`: itself if it has that type already."""
+        return table.astype(self, dtype)
+
+    def copy(self) -> Tensor:
+        """A copy on the same device. Gradients flow through it."""
+        return table.copy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        duplicate = type(self).__new__(type(self))
+        duplicate._become(self.detach().copy(), tracked=self._tracked)
+        return duplicate
+
+    def __copy__(self) -> Self:
+        return self.__deepcopy__({})
+
+    def __reduce__(self) -> NoReturn:
+        raise UnsupportedError("a Tensor cannot be pickled; send x.numpy() instead")
+
+    def _become(self, data: Tensor, *, tracked: bool) -> None:
+        """Turn this object into a leaf that shares `data`'s memory."""
+        self._buffer, self._layout, self._offset = data._buffer, data._layout, data._offset
+        self._tracked, self._source, self._grad = tracked, None, None
+
+    # Shapes and indexing.
+
+    def reshape(self, *shape: int | Sequence[int]) -> Tensor:
+        """Takes a tuple or separate sizes; one of them may be -1."""
+        return table.reshape(self, shape[0] if len(shape) == 1 else shape)
+
+    def flatten(self) -> Tensor:
+        return table.reshape(self, (self.size,))
+
+    def permute_dims(self, axes: Sequence[int]) -> Tensor:
+        return table.permute_dims(self, axes)
+
+    def swapaxes(self, first: int, second: int) -> Tensor:
+        return table.swapaxes(self, first, second)
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        return table.squeeze(self, axis)
+
+    @property
+    def T(self) -> Tensor:  # noqa: N802
+        """A view with the axes reversed."""
+        return table.permute_dims(self, tuple(reversed(range(self.ndim))))
+
+    @property
+    def mT(self) -> Tensor:  # noqa: N802
+        """A view with the last two axes swapped."""
+        return table.swapaxes(self, -1, -2)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("len: a tensor of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return table.getitem(self, key)
+
+    # Writes.
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        table.setitem(self, key, value)
+
+    def copy_(self, source: Any) -> Self:
+        """Overwrite the elements with `source`, broadcast and converted as NumPy would."""
+        table.assign("copy_", self, source)
+        return self
+
+    def fill_(self, value: Scalar) -> Self:
+        """Set every element to `value`."""
+        table.assign("fill_", self, value)
+        return self
+
+    # Reductions.
+
+    def sum(self, axis: Axes = None, *, keepdims: bool = False, dtype: Any = None) -> Tensor:
+        return table.sum(self, axis, keepdims=keepdims, dtype=dtype)
+
+    def prod(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return table.prod(self, axis, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return table.mean(self, axis, keepdims=keepdims)
+
+    def var(self, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
+        return table.var(self, axis, keepdims=keepdims, correction=correction)
+
+    def std(self, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
+        return table.std(self, axis, keepdims=keepdims, correction=correction)
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return table.max(self, axis, keepdims=keepdims)
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return table.min(self, axis, keepdims=keepdims)
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return table.argmax(self, axis, keepdims=keepdims)
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return table.argmin(self, axis, keepdims=keepdims)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return table.any(self, axis, keepdims=keepdims)
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return table.all(self, axis, keepdims=keepdims)
+
+    def logsumexp(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return table.logsumexp(self, axis, keepdims=keepdims)
+
+    def cumsum(self, axis: int | None = None) -> Tensor:
+        return table.cumsum(self, axis)
+
+    # Elementwise functions and operators.
+
+    def abs(self) -> Tensor:
+        return table.abs(self)
+
+    def exp(self) -> Tensor:
+        return table.exp(self)
+
+    def log(self) -> Tensor:
+        return table.log(self)
+
+    def sqrt(self) -> Tensor:
+        return table.sqrt(self)
+
+    def tanh(self) -> Tensor:
+        return table.tanh(self)
+
+    def clip(self, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+        return table.clip(self, min, max)
+
+    __abs__ = abs
+
+    def __neg__(self) -> Tensor:
+        return table.negative(self)
+
+    def __pos__(self) -> Tensor:
+        return table.copy(self)
+
+    def __invert__(self) -> Tensor:
+        return table.bitwise_invert(self)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return table.matmul(self, other)
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        return table.matmul(other, self)
+
+    def __eq__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else table.equal(self, other)
+
+    def __ne__(self, other: Operand) -> Tensor:  # type: ignore[override]
+        return NotImplemented if other is None else table.not_equal(self, other)
+
+    __hash__ = object.__hash__  # by identity, so that parameters can be dict keys
+
+    __lt__ = _forward("less")
+    __le__ = _forward("less_equal")
+    __gt__ = _forward("greater")
+    __ge__ = _forward("greater_equal")
+    __add__, __radd__, __iadd__ = _operators("add")
+    __sub__, __rsub__, __isub__ = _operators("subtract")
+    __mul__, __rmul__, __imul__ = _operators("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__, __imod__ = _operators("remainder")
+    __pow__, __rpow__, __ipow__ = _operators("pow")
+    __and__, __rand__, __iand__ = _operators("bitwise_and")
+    __or__, __ror__, __ior__ = _operators("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _operators("bitwise_right_shift")
+
+
+Operand: TypeAlias = Tensor | Scalar
+_new = object.__new__
+
+
+def view(buffer: Buffer, layout: Layout, offset: int) -> Tensor:
+    """A tensor over existing memory, outside any graph."""
+    result = _new(Tensor)
+    result._buffer = buffer
+    result._layout = layout
+    result._offset = offset
+    result._tracked = False
+    result._source = result._grad = None
+    return result
+
+
+def seen_as(x: Tensor, layout: Layout, shift: int = 0) -> Tensor:
+    """`x`'s memory under another layout, outside any graph."""
+    return view(x._buffer, layout, x._offset + shift)
+
+
+def empty(backend: Backend, dtype: DType, shape: Shape) -> Tensor:
+    """A new tensor whose elements the caller is about to write."""
+    layout = dense(dtype, shape)
+    return view(backend._allocate(layout.nbytes), layout, 0)
+
+
+def check_tensor(op: str, name: str, value: Any) -> Tensor:
+    """`value`, which must be a tensor: uploading it here would hide a transfer."""
+    if not isinstance(value, Tensor):
+        kind = type(value).__name__
+        hint = "use its .tensor" if kind == "Matrix" else "upload data with tl.tensor(...)"
+        raise DTypeError(f"{op}: {name} must be a Tensor, not {kind}; {hint}")
+    return value
+
+
+def check_float(op: str, name: str, value: Any) -> Tensor:
+    """`value`, which must be a tensor of floats."""
+    x = value if isinstance(value, Tensor) else check_tensor(op, name, value)
+    if x._layout.dtype not in dtypes.FLOATS:
+        raise DTypeError(f"{op}: {name} must hold floats, not {x.dtype.name}; use astype")
+    return x
+
+
+def check_like(op: str, value: Any, like: Tensor) -> Tensor:
+    """`value`, which must be a tensor with the shape and the backend of `like`."""
+    x = check_tensor(op, "the value", value)
+    if x.shape != like.shape:
+        raise ShapeError(f"{op}: expected shape {like.shape}, got {x.shape}")
+    same_backend(op, like, x)
+    return x
+
+
+def same_backend(op: str, first: Tensor, *others: Tensor | None) -> Backend:
+    """The one backend that all the operands are on."""
+    backend = first._buffer.backend
+    for other in others:
+        if other is not None and other._buffer.backend is not backend:
+            a, b = repr(backend), repr(other.device)
+            where = f"two instances of {a}" if a == b else f"{a} and {b}"
+            raise BackendMismatchError(f"{op}: operands are on {where}; move one with .to(device)")
+    return backend

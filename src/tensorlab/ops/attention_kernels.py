@@ -1,0 +1,189 @@
+"""The attention op and its gradient, for checked operands. `kernels.Attention` defines them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tensorlab.backends.kernels import Attention
+from tensorlab.core import dtypes, expr
+from tensorlab.core.layout import Layout, dense, strided
+from tensorlab.engine.autograd import record
+from tensorlab.engine.dispatch import Call, Op, Operands
+from tensorlab.engine.formula import Formula, contiguous, converted, copy_into
+from tensorlab.engine.tensor import Tensor, empty, seen_as
+from tensorlab.ops.creation import counting, filled
+from tensorlab.ops.elementwise import exp, where
+from tensorlab.ops.reductions import logsumexp
+from tensorlab.ops.softmax import widened
+from tensorlab.ops.views import expanded, permuted, reshaped
+
+_QUERY_BLOCK = 128  # the decomposition holds the scores of this many queries at a time
+
+
+class Masks(NamedTuple):
+    """The optional operands, in the kernel's order."""
+
+    spans: Tensor | None = None
+    keep: Tensor | None = None
+    bias: Tensor | None = None
+    chosen: Tensor | None = None
+
+
+class _Block(NamedTuple):
+    """Some queries against the keys that they may see.
+
+    The heads of a group are stacked as rows, so that grouped keys are not repeated.
+    """
+
+    rows: slice
+    cols: slice
+    q: Tensor  # [B, Hkv, group * rows, D]
+    k: Tensor  # [B, Hkv, cols, D]
+    v: Tensor
+    scores: Tensor  # [B, H, rows, cols]; -inf where the key is not seen
+
+
+def _stacked(x: Tensor, kv_heads: int) -> Tensor:
+    """[B, H, rows, N] as [B, Hkv, group * rows, N]."""
+    batch, heads, rows, width = x.shape
+    return reshaped(x, (batch, kv_heads, heads // kv_heads * rows, width))
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """[B, T, H, D] as [B, H, T, D], or back."""
+    return permuted(x, (0, 2, 1, 3))
+
+
+def _visible(attrs: Attention, masks: Masks, query: Tensor, key: Tensor, rows: slice) -> Any:
+    """Which keys each query sees: a bool tensor that broadcasts to [B, H, rows, cols], or True."""
+    seen: Any = True if attrs.diagonal is None else key <= query + attrs.diagonal
+    if masks.spans is not None:
+        spans = masks.spans[:, None, rows]
+        seen = seen & (key >= spans[..., :1]) & (key < spans[..., 1:])
+    if masks.keep is not None:
+        seen = seen & masks.keep[:, :, rows, : key.size]
+    if masks.chosen is not None:
+        chosen, chunk = _by_head(masks.chosen[:, rows]), key // attrs.chunk
+        near = chunk == query // attrs.chunk
+        for rank in range(chosen.shape[3]):
+            near = near | (chunk == chosen[..., rank : rank + 1])
+        seen = seen & near
+    return seen
+
+
+def _blocks(call: Call) -> Iterator[_Block]:
+    q, k, v = (_by_head(x) for x in call.inputs[:3])
+    masks, attrs = Masks(*call.inputs[3:7]), call.attrs
+    (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
+    query, key = counting(q.device, (queries, 1)), counting(q.device, (keys,))
+    k, v = widened(k), widened(v)
+    for start in range(0, queries, _QUERY_BLOCK):
+        end = min(start + _QUERY_BLOCK, queries)
+        count = keys if attrs.diagonal is None else max(min(end + attrs.diagonal, keys), 0)
+        rows, cols, shape = slice(start, end), slice(count), (batch, heads, end - start, count)
+        block_q, block_k, block_v = widened(q[:, :, rows]), k[:, :, cols], v[:, :, cols]
+        seen = _visible(attrs, masks, query[rows], key[cols], rows)
+        if masks.spans is not None or masks.keep is not None:
+            # A weight of 0 would not stop a NaN in a key or value that nothing sees.
+            used = expanded(seen.any(-2, keepdims=True), (batch, heads, 1, count))
+            used = _stacked(used, kv_heads).any(2)[..., None]
+            block_k, block_v = where(used, block_k, 0), where(used, block_v, 0)
+        block_q = _stacked(block_q, kv_heads)
+        scores = reshaped(block_q @ block_k.mT, shape) * call.scalars[0]
+        if masks.bias is not None:
+            scores = scores + masks.bias[:, :, rows, cols]
+        scores = scores if seen is True else where(seen, scores, -math.inf)
+        yield _Block(rows, cols, block_q, block_k, block_v, scores)
+
+
+def _infer(attrs: Attention, q: Layout, *rest: Layout | None) -> tuple[Layout, Layout]:
+    batch, queries, heads, _ = q.shape
+    return dense(q.dtype, q.shape), dense(dtypes.compute_type(q.dtype), (batch, heads, queries))
+
+
+_NO_KEY_IS_INFINITE = Formula(lambda lse: expr.where(lse == -math.inf, math.inf, lse), "attention")
+
+
+def _weights(scores: Tensor, lse: Tensor) -> Tensor:
+    """The softmax of `scores`. The division mends the rounding of a large `lse`."""
+    powers = exp(scores - lse)
+    total = powers.sum(-1, keepdims=True)
+    return powers / where(total == 0, 1, total)
+
+
+def _decompose(call: Call) -> Operands:
+    q, kv_heads = call.inputs[0], call.inputs[1].shape[2]
+    out, lse = (empty(q.device, x.dtype, x.shape) for x in _infer(call.attrs, q._layout))
+    for block in _blocks(call):
+        block_lse = _NO_KEY_IS_INFINITE(logsumexp(block.scores, -1, keepdims=True))
+        mixed = _stacked(_weights(block.scores, block_lse), kv_heads) @ block.v
+        target = _by_head(out)[:, :, block.rows]
+        copy_into(target, reshaped(mixed, target.shape))
+        copy_into(lse[:, :, block.rows, None], block_lse)
+    return out, lse
+
+
+def _decompose_backward(call: Call) -> Operands:
+    assert call.out is not None
+    q, k, *_, lse, dout = call.inputs
+    dq, dscores, kv_heads = call.out[0], call.out[3], k.shape[2]
+    dk, dv = (filled(q.device, lse.dtype, _by_head(k).shape, 0) for _ in range(2))
+    if dscores is not None:
+        copy_into(dscores, 0)
+    for block in _blocks(call):
+        weights = _stacked(_weights(block.scores, lse[:, :, block.rows, None]), kv_heads)
+        block_dout = _stacked(widened(_by_head(dout)[:, :, block.rows]), kv_heads)
+        dweights = block_dout @ block.v.mT
+        ds = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
+        if dscores is not None:
+            copy_into(dscores[:, :, block.rows, block.cols], reshaped(ds, block.scores.shape))
+        ds = ds * call.scalars[0]
+        target = _by_head(dq)[:, :, block.rows]
+        copy_into(target, reshaped(ds @ block.k, target.shape))
+        dk[:, :, block.cols] += ds.mT @ block.q
+        dv[:, :, block.cols] += weights.mT @ block_dout
+    return dq, _by_head(dk), _by_head(dv), dscores
+
+
+ATTENTION = Op("attention", _infer, _decompose)
+ATTENTION_BACKWARD = Op("attention_backward", decompose=_decompose_backward)
+
+
+def _unit_stride(x: Tensor) -> Tensor:
+    return x if x._layout.strides[3] == 1 else converted(x, x.dtype)
+
+
+def _gradient_tensors(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Room for dq, dk and dv.
+
+    If q, k and v are the three parts of one projection, so are these, and `split` can pass them
+    back without a copy.
+    """
+    batch, queries, _, width = q.shape
+    heads = q.shape[2] + 2 * k.shape[2]
+    if q._buffer is k._buffer is v._buffer and q._offset < k._offset and queries == k.shape[1]:
+        whole = empty(q.device, q.dtype, (batch, queries, heads, width))
+        starts = (0, q.shape[2], q.shape[2] + k.shape[2])
+        return [
+            seen_as(whole, strided(q.dtype, x.shape, whole._layout.strides), start * width)
+            for x, start in zip((q, k, v), starts, strict=True)
+        ]
+    return [empty(q.device, q.dtype, x.shape) for x in (q, k, v)]
+
+
+def attend(
+    op: str, q: Tensor, k: Tensor, v: Tensor, masks: Masks, attrs: Attention, scale: float
+) -> Tensor:
+    """Attention with its gradient, which reaches `masks.bias` too."""
+    operands = (_unit_stride(q), _unit_stride(k), _unit_stride(v), *masks)
+    out, lse = ATTENTION(operands, attrs, (scale,))
+
+    def rule(needs: list[bool], dout: Tensor, *saved: Any) -> Operands:
+        q, k, v, _, _, bias, *_ = saved
+        dscores = empty(q.device, bias.dtype, bias.shape) if needs[3] else None
+        targets = (*_gradient_tensors(q, k, v), dscores)
+        return ATTENTION_BACKWARD((*saved, contiguous(dout)), attrs, (scale,), targets)
+
+    return record(op, out, (q, k, v, masks.bias), rule, *operands, out, lse)

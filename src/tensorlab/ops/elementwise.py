@@ -1,0 +1,175 @@
+"""Arithmetic, comparisons and the usual functions. Operands broadcast; gradients are derived."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from tensorlab.core import dtypes, expr
+from tensorlab.core.errors import DTypeError
+from tensorlab.core.expr import Expr, floating
+from tensorlab.engine.autograd import record
+from tensorlab.engine.formula import Formula, converted
+from tensorlab.engine.table import listed
+from tensorlab.engine.tensor import Operand, Tensor, check_tensor
+
+FORMULAS: dict[str, Formula] = {}  # by name, for the in-place operators
+
+
+def elementwise(function: Callable[..., Any]) -> Formula:
+    """Turn a function of numbers into an op: one kernel on every backend, with its gradient.
+
+    The function is traced once for each set of argument types. It may use Python's operators and
+    tensorlab's elementwise functions; `tl.where` stands in for `if`.
+    """
+    if not callable(function):
+        raise DTypeError(f"elementwise: expected a function, got {type(function).__name__}")
+    return Formula(function)
+
+
+def _op(name: str, doc: str, function: Callable[..., Expr]) -> Formula:
+    formula = Formula(function, name)
+    formula.__doc__ = doc
+    FORMULAS[name] = formula
+    return listed(formula)
+
+
+def _float_function(name: str, doc: str) -> Formula:
+    return _op(name, doc, lambda x: floating(name, x))
+
+
+def _rounding(name: str, doc: str) -> Formula:
+    return _op(name, doc, lambda x: floating(name, x) if x.dtype in dtypes.FLOATS else x)
+
+
+def _truth(x: expr.Value) -> Expr:
+    return expr.cast(expr.unify(x)[0], dtypes.bool_)
+
+
+def _sinh(x: Expr) -> Expr:
+    return (floating("expm1", x) - floating("expm1", -x)) * 0.5
+
+
+def _sign(x: Expr) -> Expr:
+    return expr.where(expr.isnan(x), x, expr.cast(x > 0, x.dtype) - expr.cast(x < 0, x.dtype))
+
+
+def _other_leg(x: Expr) -> Expr:
+    return expr.sqrt((1.0 - x) * (1.0 + x))
+
+
+add = _op("add", "a + b", lambda a, b: a + b)
+subtract = _op("subtract", "a - b", lambda a, b: a - b)
+multiply = _op("multiply", "a * b", lambda a, b: a * b)
+divide = _op("divide", "a / b; integers give float32.", lambda a, b: a / b)
+floor_divide = _op("floor_divide", "a // b; an integer over 0 gives 0.", lambda a, b: a // b)
+remainder = _op("remainder", "a % b, with the sign of b.", lambda a, b: a % b)
+maximum = _op("maximum", "The larger of a and b; NaN propagates.", expr.maximum)
+minimum = _op("minimum", "The smaller of a and b; NaN propagates.", expr.minimum)
+atan2 = _op("atan2", "The angle of the point (x, y).", lambda y, x: floating("atan2", y, x))
+
+equal = _op("equal", "a == b", lambda a, b: a == b)
+not_equal = _op("not_equal", "a != b", lambda a, b: a != b)
+less = _op("less", "a < b", lambda a, b: a < b)
+less_equal = _op("less_equal", "a <= b", lambda a, b: a <= b)
+greater = _op("greater", "a > b", lambda a, b: a > b)
+greater_equal = _op("greater_equal", "a >= b", lambda a, b: a >= b)
+
+bitwise_and = _op("bitwise_and", "a & b", lambda a, b: a & b)
+bitwise_or = _op("bitwise_or", "a | b", lambda a, b: a | b)
+bitwise_xor = _op("bitwise_xor", "a ^ b", lambda a, b: a ^ b)
+bitwise_invert = _op("bitwise_invert", "~x", lambda x: ~x)
+bitwise_left_shift = _op("bitwise_left_shift", "a << b", lambda a, b: a << b)
+bitwise_right_shift = _op("bitwise_right_shift", "a >> b", lambda a, b: a >> b)
+logical_and = _op("logical_and", "Both are non-zero.", lambda a, b: _truth(a) & _truth(b))
+logical_or = _op("logical_or", "Either is non-zero.", lambda a, b: _truth(a) | _truth(b))
+logical_xor = _op("logical_xor", "Just one is non-zero.", lambda a, b: _truth(a) ^ _truth(b))
+logical_not = _op("logical_not", "x is zero.", lambda x: ~_truth(x))
+
+negative = _op("negative", "-x", lambda x: -x)
+abs = _op("abs", "The absolute value.", lambda x: x.__abs__())
+sign = _op("sign", "-1, 0 or 1; NaN stays.", _sign)
+square = _op("square", "x * x", lambda x: x * x)
+reciprocal = _op("reciprocal", "1 / x", lambda x: 1 / x)
+sqrt = _float_function("sqrt", "The square root.")
+rsqrt = _op("rsqrt", "1 / sqrt(x)", lambda x: 1 / expr.sqrt(x))
+exp = _float_function("exp", "e to the power x.")
+expm1 = _float_function("expm1", "exp(x) - 1, accurate near 0.")
+exp2 = _op("exp2", "2 to the power x.", lambda x: 2.0**x)
+log = _float_function("log", "The natural logarithm.")
+log1p = _float_function("log1p", "log(1 + x), accurate near 0.")
+log2 = _op("log2", "The logarithm to base 2.", lambda x: expr.log(x) / math.log(2))
+log10 = _op("log10", "The logarithm to base 10.", lambda x: expr.log(x) / math.log(10))
+sin = _float_function("sin", "The sine.")
+cos = _float_function("cos", "The cosine.")
+tan = _float_function("tan", "The tangent.")
+asin = _op("asin", "The inverse sine.", lambda x: floating("atan2", x, _other_leg(x)))
+acos = _op("acos", "The inverse cosine.", lambda x: floating("atan2", _other_leg(x), x))
+atan = _op("atan", "The inverse tangent.", lambda x: floating("atan2", x, 1))
+sinh = _op("sinh", "The hyperbolic sine.", lambda x: _sinh(x * 1.0))
+cosh = _op("cosh", "The hyperbolic cosine.", lambda x: (expr.exp(x) + expr.exp(x * -1.0)) * 0.5)
+tanh = _float_function("tanh", "The hyperbolic tangent.")
+erf = _float_function("erf", "The error function.")
+floor = _rounding("floor", "Round down.")
+ceil = _rounding("ceil", "Round up.")
+round = _rounding("round", "Round to the nearest whole number, and a half to the even one.")
+trunc = _rounding("trunc", "Round towards zero.")
+isnan = _op("isnan", "x is NaN.", expr.isnan)
+isfinite = _op("isfinite", "x is neither infinite nor NaN.", expr.isfinite)
+isinf = _op("isinf", "x is infinite.", lambda x: ~expr.isfinite(x) & ~expr.isnan(x))
+
+_POW = FORMULAS["pow"] = Formula(lambda a, b: a**b, "pow")
+# The usual exponents are fixed in the kernel, which is faster and exact.
+_FIXED_POWERS = {
+    (type(exponent), exponent): Formula(lambda x, e=exponent: x**e, "pow")
+    for exponent in (2, 3, 2.0, 3.0, 0.5)
+}
+_WHERE = Formula(expr.where, "where")
+# At a bound the whole gradient goes to x, as in PyTorch.
+_AT_LEAST = Formula(lambda x, low: expr.where(x == low, x, expr.maximum(x, low)), "clip")
+_AT_MOST = Formula(lambda x, high: expr.where(x == high, x, expr.minimum(x, high)), "clip")
+_CLIP = Formula(lambda x, low, high: _AT_MOST(_AT_LEAST(x, low), high), "clip")
+
+
+@listed
+def pow(a: Operand, b: Operand) -> Tensor:
+    """a ** b. A negative power of an integer truncates to an integer."""
+    if isinstance(b, (int, float)) and (type(b), b) in _FIXED_POWERS:
+        return _FIXED_POWERS[type(b), b](a)
+    return _POW(a, b)
+
+
+def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
+    """`a` where `condition` is non-zero, else `b`."""
+    if isinstance(condition, Tensor):
+        condition = astype(condition, dtypes.bool_)
+    return _WHERE(condition, a, b)
+
+
+@listed
+def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """`x` held between `min` and `max`; either may be left out."""
+    if min is None:
+        return +x if max is None else _AT_MOST(x, max)
+    return _AT_LEAST(x, min) if max is None else _CLIP(x, min, max)
+
+
+@listed
+def astype(x: Tensor, dtype: Any) -> Tensor:
+    """`x` as `dtype`. A float truncates and saturates to an integer, and NaN becomes 0."""
+    stored = dtypes.as_dtype("astype", dtype)
+    if check_tensor("astype", "x", x).dtype == stored:
+        return x
+    result = converted(x, stored)
+    return record("astype", result, (x,), _unchanged) if stored in dtypes.FLOATS else result
+
+
+@listed
+def copy(x: Tensor) -> Tensor:
+    """A dense copy of `x` on its device."""
+    return record("copy", converted(check_tensor("copy", "x", x), x.dtype), (x,), _unchanged)
+
+
+def _unchanged(needs: Any, dy: Tensor) -> tuple[Tensor]:
+    return (dy,)

@@ -1,0 +1,208 @@
+"""`x[key]` and `x[key] = value`, with NumPy's rules for basic and integer-array indices."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorlab.backends.kernels import Indexing, bad_index
+from tensorlab.core import dtypes, expr
+from tensorlab.core import layout as layouts
+from tensorlab.core.errors import (
+    DTypeError,
+    InvalidIndexError,
+    InvalidValueError,
+    UnsupportedError,
+)
+from tensorlab.core.expr import Expr
+from tensorlab.engine.formula import Formula, Int32, as_type, converted, copy_into, is_scalar
+from tensorlab.engine.table import listed
+from tensorlab.engine.tensor import Tensor, empty, seen_as
+from tensorlab.ops.creation import fill
+from tensorlab.ops.elementwise import where
+from tensorlab.ops.gather import SCATTER, index_tensor, taken, whole_rows
+from tensorlab.ops.transfer import as_array
+from tensorlab.ops.views import around, expanded, part, permute_dims, permuted, reshaped
+from tensorlab.ops.writes import assign, check_writable, overlaps, value_for
+
+_WHOLE = slice(None)
+
+
+class _Key(NamedTuple):
+    basic: list[Any]  # an int, a slice or None for each step; an array's axis is taken whole
+    arrays: list[Any]
+    order: tuple[int, ...]  # permutes the basic view so that the arrays' axes are adjacent
+    axis: int  # where they then start
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype == dtypes.bool_
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is Ellipsis or type(item) in (int, slice):
+        return item
+    if isinstance(item, numbers.Integral) and not isinstance(item, bool):
+        return int(item)
+    if _is_mask(item):
+        raise UnsupportedError(
+            "index: the shape that a bool tensor selects is not known without waiting for the "
+            "device; use tl.where, or index with mask.numpy()"
+        )
+    if isinstance(item, (Tensor, list, tuple, range)) or np.ndim(item) or hasattr(item, "flat"):
+        array = item if isinstance(item, Tensor) else as_array("index", item)
+        if array.ndim or array.dtype != dtypes.bool_:
+            return array
+    raise DTypeError(f"index: expected integers, a slice, None or ..., not {type(item).__name__}")
+
+
+def _width(item: Any) -> int:
+    """How many axes an index item uses up."""
+    if isinstance(item, np.ndarray) and item.dtype == dtypes.bool_:
+        return item.ndim
+    return 0 if item is None or item is Ellipsis else 1
+
+
+def _parse(shape: layouts.Shape, key: Any) -> _Key:
+    items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+    rest = len(shape) - sum(map(_width, items))
+    dots = sum(item is Ellipsis for item in items)
+    if rest < 0 or dots > 1:
+        problem = "too many indices" if rest < 0 else "more than one ..."
+        raise InvalidIndexError(f"index: {problem} for shape {shape}")
+    basic: list[Any] = []
+    arrays: list[Any] = []
+    axes: list[int] = []  # of the arrays, in the basic view
+    places: list[int] = []  # of arrays and integers in the key: NumPy treats them alike
+    for place, item in enumerate(items if dots else [*items, Ellipsis]):
+        if item is Ellipsis:
+            basic += [_WHOLE] * rest
+        elif item is None or isinstance(item, slice):
+            basic.append(item)
+        elif isinstance(item, int):
+            places.append(place)
+            basic.append(item)
+        else:
+            places.append(place)
+            used = sum(step is not None for step in basic)
+            for array in _integer_arrays(item, shape[used:]):
+                axes.append(sum(not isinstance(step, int) for step in basic))
+                arrays.append(array)
+                basic.append(_WHOLE)
+    if not arrays:
+        return _Key(basic, [], (), 0)
+    order = range(sum(not isinstance(step, int) for step in basic))
+    if places[-1] - places[0] == len(places) - 1:
+        return _Key(basic, arrays, tuple(order), axes[0])
+    return _Key(basic, arrays, (*axes, *(axis for axis in order if axis not in axes)), 0)
+
+
+def _integer_arrays(item: Any, shape: layouts.Shape) -> tuple[Any, ...]:
+    if item.dtype != dtypes.bool_:
+        return (item,)
+    if item.shape != shape[: item.ndim]:
+        raise InvalidIndexError(f"index: a mask of shape {item.shape} does not fit axes {shape}")
+    return np.nonzero(item)
+
+
+def _basic_view(x: Tensor, basic: list[Any]) -> Tensor:
+    axes = zip(x._layout.shape, x._layout.strides, strict=True)
+    shape, strides, shift = [], [], 0
+    for step in basic:
+        size, stride = (1, 0) if step is None else next(axes)
+        if isinstance(step, int):
+            if not -size <= step < size:
+                raise bad_index("index", size, step)
+            shift += step % size * stride
+            continue
+        try:
+            span = range(size)[step or _WHOLE]
+        except TypeError:
+            raise DTypeError(f"index: slice bounds must be integers, got {step}") from None
+        except ValueError:
+            raise InvalidValueError("index: a slice's step must not be 0") from None
+        shape.append(len(span))
+        strides.append(stride * span.step)
+        shift += stride * span.start
+    layout = layouts.strided(x.dtype, tuple(shape), tuple(strides))
+    return seen_as(x, layout, shift if layout.size else 0)
+
+
+def _append_axis(flat: Expr, index: Expr, size: Expr) -> Expr:
+    inside = (flat >= 0) & (index >= -size) & (index < size)
+    return expr.where(inside, flat * size + expr.where(index < 0, index + size, index), -1)
+
+
+_APPEND_AXIS = Formula(_append_axis, "index")
+
+
+def _flat_index(x: Tensor, key: _Key) -> tuple[Tensor, Indexing]:
+    """The key's arrays as one index into their axes of `x` taken together."""
+    sizes = x.shape[key.axis : key.axis + len(key.arrays)]
+    attrs = Indexing("index", wrap=True)
+    tensors = [index_tensor(a, x.device, n, attrs) for a, n in zip(key.arrays, sizes, strict=True)]
+    if len(tensors) == 1:
+        return tensors[0], attrs
+    if math.prod(sizes) >= 2**31:
+        raise UnsupportedError(f"index: axes {sizes} are too long for int32 indices")
+    flat: Any = Int32(0)
+    for index, size in zip(tensors, sizes, strict=True):
+        flat = _APPEND_AXIS(flat, index, Int32(size))
+    return flat, Indexing("index", wrap=False)
+
+
+@listed
+def getitem(x: Tensor, key: Any) -> Tensor:
+    parsed = _parse(x.shape, key)
+    basic = parsed.basic
+    whole = parsed.arrays and all(step == _WHOLE for step in basic)
+    view = x if whole else part("index", x, lambda t: _basic_view(t, basic))
+    if not parsed.arrays:
+        return view
+    view = permute_dims(view, parsed.order)
+    index, attrs = _flat_index(view, parsed)
+    return taken(view, index, parsed.axis, attrs, len(parsed.arrays))
+
+
+@listed
+def setitem(x: Tensor, key: Any, value: Any) -> Tensor:
+    check_writable("assignment", x, value)
+    if _is_mask(key):
+        return _assign_masked(x, key, value)
+    parsed = _parse(x.shape, key)
+    target = _basic_view(x, parsed.basic)
+    if not parsed.arrays:
+        return assign("assignment", target, value)
+
+    target = permuted(target, parsed.order)
+    index, attrs = _flat_index(target, parsed)
+    axis, count = parsed.axis, len(parsed.arrays)
+    shape = (*target.shape[:axis], *index.shape, *target.shape[axis + count :])
+    values = _values(x, value, shape)
+    index, values = (converted(t, t.dtype) if overlaps(t, x) else t for t in (index, values))
+    outer, size, inner = around(target.shape, axis, count)
+    rows = reshaped(target, (outer, size, inner))  # a copy, if the strides do not allow a view
+    values = reshaped(expanded(values, shape), (outer, index.size, inner))
+    if values.size:
+        SCATTER((whole_rows(index, outer, inner), values), attrs, out=(rows,))
+    if rows._buffer is not x._buffer:
+        copy_into(target, reshaped(rows, target.shape))
+    return x
+
+
+def _values(x: Tensor, value: Any, shape: layouts.Shape) -> Tensor:
+    if is_scalar(value):
+        return fill("assignment", empty(x.device, x.dtype, ()), value)
+    return as_type(value_for("assignment", value, x, shape), x.dtype)
+
+
+def _assign_masked(x: Tensor, mask: Tensor, value: Any) -> Tensor:
+    """`x[mask] = value` for a mask on the device: each selected slice gets the same value."""
+    if mask.shape != x.shape[: mask.ndim]:
+        raise InvalidIndexError(f"index: a mask of shape {mask.shape} does not fit {x.shape}")
+    rest = x.shape[mask.ndim :]
+    chosen = reshaped(mask, (*mask.shape, *(1 for _ in rest)))
+    return copy_into(x, where(chosen, _values(x, value, rest), x))

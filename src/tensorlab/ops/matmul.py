@@ -1,0 +1,197 @@
+"""Matrix products, and the linear layer with its fused epilogues."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+from typing import Any
+
+from tensorlab.backends.kernels import Gemm
+from tensorlab.core import dtypes, expr
+from tensorlab.core.dtypes import DType
+from tensorlab.core.errors import DTypeError, ShapeError
+from tensorlab.core.layout import Layout, Shape, broadcast_shapes, dense
+from tensorlab.core.program import Program
+from tensorlab.engine.autograd import record, tracking
+from tensorlab.engine.dispatch import Call, Op, Operands
+from tensorlab.engine.formula import ELEMENTWISE, Formula, as_type
+from tensorlab.engine.state import state
+from tensorlab.engine.table import listed
+from tensorlab.engine.tensor import Tensor, check_float, check_tensor, empty, same_backend
+from tensorlab.ops.creation import filled
+from tensorlab.ops.elementwise import astype
+from tensorlab.ops.joining import pad
+from tensorlab.ops.views import broadcast_to, permuted, reshape, reshaped, transposed
+
+MATMUL = Op("matmul")
+
+
+def _result_shape(a: Shape, b: Shape) -> Shape:
+    return (*broadcast_shapes("matmul", [a[:-2], b[:-2]]), a[-2], b[-1])
+
+
+def _plain(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
+    shape = _result_shape(a.shape, b.shape)
+    if a.shape[-1] == 0:
+        return filled(same_backend("matmul", a, b), dtype, shape, 0)
+    return MATMUL((a, b), out=(empty(a.device, dtype, shape),))[0]
+
+
+def _infer(attrs: Gemm, a: Layout, b: Layout, *rest: Layout | None) -> list[Layout]:
+    return [dense(dtype, _result_shape(a.shape, b.shape)) for dtype in attrs.epilogue.stored]
+
+
+def _decompose(call: Call) -> Operands:
+    a, b, _, *extras = call.inputs
+    operands, epilogue = call.attrs
+    a, b = as_type(a, operands), as_type(b, operands)
+    wide = dtypes.compute_type(operands)
+    if len(epilogue.steps) == len(epilogue.stored) == 1 and epilogue.stored[0] in (operands, wide):
+        return (_plain(a, b, epilogue.stored[0]),)
+    return ELEMENTWISE((_plain(a, b, wide), *extras), epilogue, call.scalars, call.out)
+
+
+GEMM = Op("gemm", _infer, _decompose)
+
+
+@lru_cache(256)
+def _gemm_attrs(operands: DType, stored: DType, bias: DType | None, gelu: int) -> Gemm:
+    """`gelu` is 1 for tanh GELU of the result, and 2 to store its argument as well."""
+    result = expr.load(0, operands)
+    if bias is not None:
+        result = result + expr.load(1, bias)
+    outputs = [expr.floating("gelu_tanh", result), result][:gelu] or [result]
+    return Gemm(operands, Program("matmul", outputs, [stored] * len(outputs)))
+
+
+def product(a: Tensor, b: Tensor, operands: DType, stored: DType) -> Tensor:
+    """The float product of checked operands, outside any graph."""
+    return GEMM((a, b, None), _gemm_attrs(operands, stored, None, 0))[0]
+
+
+def _operand_type(op: str, *tensors: Tensor | None) -> DType:
+    dtype = dtypes.bool_
+    for x in tensors:
+        dtype = dtype if x is None else dtypes.promote(dtype, x._layout.dtype)
+    if dtype == dtypes.bool_:
+        raise DTypeError(f"{op}: bool has no products; convert with astype")
+    if state.autocast is not None and dtypes.compute_type(dtype) == dtypes.float32:
+        return state.autocast
+    return dtype
+
+
+def _fit(x: Tensor, operands: DType) -> Tensor:
+    """`x` in a type that gemm reads for these operands: narrow floats are not widened in memory."""
+    dtype = x._layout.dtype
+    if dtype == operands or (dtype in dtypes.FLOATS and operands != dtypes.float64):
+        return x
+    return astype(x, operands)
+
+
+_GELU_BACKWARD = Formula(lambda dy, z: dy * expr.floating("gelu_tanh_slope", z), "gelu_backward")
+
+
+def affine(
+    op: str,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_in: bool = False,
+    gelu: bool = False,
+    panels: Tensor | None = None,
+) -> Tensor:
+    """`x @ weight + bias` over the last axis of `x`, as one launch, for checked float operands.
+
+    `weight` is [in, out], or [out, in] if `out_in`. `panels` is its result of `pack`.
+    """
+    same_backend(op, x, weight, bias)
+    operands = _operand_type(op, x, weight, bias)
+    x, weight = _fit(x, operands), _fit(weight, operands)
+    inputs = (x, weight, bias)
+    x_shape, x_type, weight_type = x._layout.shape, x._layout.dtype, weight._layout.dtype
+    a = reshaped(x, (math.prod(x_shape[:-1]), x_shape[-1]))
+    b = transposed(weight) if out_in else weight
+    extras = () if bias is None else (as_type(bias, operands) if operands.itemsize == 8 else bias,)
+    stages = gelu + (gelu and tracking(inputs))
+    attrs = _gemm_attrs(operands, operands, extras[0].dtype if extras else None, stages)
+    y, *argument = GEMM((a, b, panels, *extras), attrs)
+    flat = y._layout.shape
+
+    def rule(needs: list[bool], dy: Tensor, a: Tensor, b: Tensor, *argument: Tensor) -> Operands:
+        dy = reshaped(dy, flat)
+        if argument:
+            dy = _GELU_BACKWARD(dy, *argument)
+        dx = dweight = None
+        if needs[0]:
+            dx = reshaped(product(dy, transposed(b), operands, x_type), x_shape)
+        if needs[1]:
+            left, right = (dy, a) if out_in else (a, dy)
+            dweight = product(transposed(left), right, operands, weight_type)
+        return dx, dweight, dy
+
+    saved = (a if weight._tracked else None, b if x._tracked else None, *argument)
+    return record(op, reshaped(y, (*x_shape[:-1], flat[1])), inputs, rule, *saved)
+
+
+def pack(weight: Tensor) -> Tensor | None:
+    """A copy of `weight` [in, out] in the order that its backend multiplies fastest, if any."""
+    backend = weight.device
+    backend._issued.work = True  # an op on every backend, so that all count the same waits
+    width, (rows, cols) = backend.panel_width, weight.shape
+    if width == 0 or weight.size == 0:
+        return None
+    padded = pad(weight.detach(), ((0, 0), (0, -cols % width))) if cols % width else weight.detach()
+    return permuted(reshaped(padded, (rows, padded.shape[1] // width, width)), (1, 0, 2)).copy()
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, with `weight` [out, in] and `bias` [out]."""
+    x_shape = check_tensor("linear", "x", x)._layout.shape
+    shape = check_float("linear", "weight", weight)._layout.shape
+    if len(shape) != 2 or x_shape[-1:] != shape[1:]:
+        raise ShapeError(f"linear: x {x_shape} does not fit weight {shape}, which is [out, in]")
+    if bias is not None and check_float("linear", "bias", bias)._layout.shape != shape[:1]:
+        raise ShapeError(f"linear: bias must be {shape[:1]} for weight {shape}, got {bias.shape}")
+    return affine("linear", x, weight, bias, out_in=True)
+
+
+@listed
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The matrix product over the last two axes; other axes broadcast, and 1-D acts as in NumPy."""
+    a_shape, b_shape = check_tensor("matmul", "a", a).shape, check_tensor("matmul", "b", b).shape
+    if not a_shape or not b_shape:
+        raise ShapeError(f"matmul: operands need at least one axis, {a_shape} @ {b_shape}; use *")
+    if a_shape[-1] != b_shape[-2 if len(b_shape) > 1 else 0]:
+        raise ShapeError(f"matmul: inner sizes differ, {a_shape} @ {b_shape}")
+    if len(b_shape) == 1:
+        return reshape(matmul(a, reshape(b, (*b_shape, 1))), a_shape[:-1])
+    operands = _operand_type("matmul", a, b)
+    if len(b_shape) == 2 and operands in dtypes.FLOATS:
+        return affine("matmul", a, b)
+    if len(a_shape) == 1:
+        return reshape(matmul(reshape(a, (1, *a_shape)), b), (*b_shape[:-2], b_shape[-1]))
+    shape = _result_shape(a_shape, b_shape)
+    if len(shape) > 4:
+        count = math.prod(shape[:-2])
+        a, b = (
+            reshape(broadcast_to(x, (*shape[:-2], *x.shape[-2:])), (count, *x.shape[-2:]))
+            for x in (a, b)
+        )
+        return reshape(matmul(a, b), shape)
+    if operands not in dtypes.FLOATS:
+        return _plain(as_type(a, operands), as_type(b, operands), operands)
+    return _batched(_fit(a, operands), _fit(b, operands), operands)
+
+
+def _batched(a: Tensor, b: Tensor, operands: DType) -> Tensor:
+    a_type, b_type = a.dtype, b.dtype
+
+    def rule(needs: list[bool], dy: Tensor, a: Any, b: Any) -> Operands:
+        return (
+            product(dy, transposed(b), operands, a_type) if needs[0] else None,
+            product(transposed(a), dy, operands, b_type) if needs[1] else None,
+        )
+
+    saved = (a if b._tracked else None, b if a._tracked else None)
+    return record("matmul", product(a, b, operands, operands), (a, b), rule, *saved)

@@ -1,0 +1,261 @@
+"""Sums, extremes and other reductions over axes. `axis=None` means all of them."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tensorlab.core import checks, dtypes, expr
+from tensorlab.core.dtypes import DType
+from tensorlab.core.errors import ShapeError, UnsupportedError
+from tensorlab.core.layout import Axes, Layout, Shape, as_axes, as_axis
+from tensorlab.engine.autograd import record
+from tensorlab.engine.dispatch import Op
+from tensorlab.engine.formula import Formula
+from tensorlab.engine.table import listed
+from tensorlab.engine.tensor import Tensor, check_tensor, empty
+from tensorlab.ops.creation import counting, filled
+from tensorlab.ops.elementwise import astype, exp, log, sqrt
+from tensorlab.ops.views import around, expanded, flip, permuted, reshape, reshaped
+
+REDUCE = Op("reduce")
+ARG_REDUCE = Op("arg_reduce")
+SCAN = Op("scan")
+
+
+class _Split(NamedTuple):
+    """A shape as the primitives see it."""
+
+    order: Shape | None  # a permutation that puts the reduced axes last, if they are not adjacent
+    sizes: Shape  # [A, R, C]
+    kept: Shape  # the result's shape with keepdims
+    dropped: Shape  # and without
+
+    def result(self, keepdims: bool) -> Shape:
+        return self.kept if keepdims else self.dropped
+
+    def operand(self, x: Tensor) -> Tensor:
+        return reshaped(x if self.order is None else permuted(x, self.order), self.sizes)
+
+
+@lru_cache(1024)
+def _split(shape: Shape, axes: Shape) -> _Split:
+    others = [axis for axis in range(len(shape)) if axis not in axes]
+    kept = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    dropped = tuple(shape[axis] for axis in others)
+    if axes and axes[-1] - axes[0] == len(axes) - 1:
+        return _Split(None, around(shape, axes[0], len(axes)), kept, dropped)
+    sizes = (math.prod(dropped), math.prod(shape[axis] for axis in axes), 1)
+    return _Split((*others, *axes), sizes, kept, dropped)
+
+
+def _checked(op: str, x: Tensor, axis: Axes) -> _Split:
+    shape = check_tensor(op, "x", x).shape
+    return _split(shape, tuple(sorted(as_axes(op, axis, len(shape)))))
+
+
+def _reduce(kind: str, x: Tensor, split: _Split, dtype: DType, shape: Shape) -> Tensor:
+    outer, length, inner = split.sizes
+    if length == 0:
+        if kind in ("max", "min"):
+            raise ShapeError(f"{kind}: an empty axis of shape {x.shape} has no {kind}")
+        return filled(x.device, dtype, shape, kind == "prod")
+    result = empty(x._buffer.backend, dtype, (outer, inner))
+    return reshaped(REDUCE((split.operand(x),), kind, out=(result,))[0], shape)
+
+
+def _sum_type(dtype: DType) -> DType:
+    return dtypes.int32 if dtype in (dtypes.bool_, dtypes.uint8) else dtype
+
+
+def _sum(x: Tensor, split: _Split, keepdims: bool, dtype: DType) -> Tensor:
+    result, shape = _reduce("sum", x, split, dtype, split.result(keepdims)), x.shape
+    if dtype not in dtypes.FLOATS:
+        return result
+    return record("sum", result, (x,), lambda _, dy: (expanded(reshaped(dy, split.kept), shape),))
+
+
+@listed
+def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False, dtype: Any = None) -> Tensor:
+    """The sum. Halves are added in float32; bool and uint8 give int32."""
+    split = _checked("sum", x, axis)
+    if dtype is None:
+        return _sum(x, split, keepdims, _sum_type(x.dtype))
+    wanted = dtypes.as_dtype("sum", dtype)
+    x = x if wanted in dtypes.FLOATS else astype(x, wanted)
+    return astype(_sum(x, split, keepdims, _sum_type(wanted)), wanted)
+
+
+@listed
+def sum_to(x: Tensor, layout: Layout) -> Tensor:
+    """Undo a broadcast: add `x` up to the shape and dtype of `layout`, outside any graph."""
+    target = (1,) * (x.ndim - len(layout.shape)) + layout.shape
+    axes = tuple([axis for axis, n in enumerate(target) if n == 1])
+    return _reduce("sum", x, _split(x.shape, axes), layout.dtype, layout.shape)
+
+
+_DIVIDE = Formula(lambda total, count: total / count, "mean")
+
+
+def _average(x: Tensor, split: _Split, keepdims: bool, dtype: DType, count: float) -> Tensor:
+    total = _sum(x, split, keepdims, dtypes.compute_type(dtype))
+    return _DIVIDE.typed(dtype, total, float(count))
+
+
+@listed
+def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The average. Integers give float32."""
+    split = _checked("mean", x, axis)
+    return _average(x, split, keepdims, dtypes.float_type(x.dtype), split.sizes[1])
+
+
+_SQUARED_GAP = Formula(lambda x, centre: (x - centre) ** 2, "var")
+
+
+def _variance(op: str, x: Tensor, axis: Axes, keepdims: bool, correction: float) -> Tensor:
+    """In the compute type. The mean is taken out first, so a large one does not cancel."""
+    split = _checked(op, x, axis)
+    wide, count = dtypes.compute_type(dtypes.float_type(x.dtype)), split.sizes[1]
+    gaps = _SQUARED_GAP.typed(wide, x, _average(x.detach(), split, True, wide, count))
+    count_less = builtins.max(count - checks.number(op, "correction", correction), 0)
+    return _average(gaps, split, keepdims, wide, count_less)
+
+
+@listed
+def var(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
+    """The variance, over N - `correction`."""
+    return astype(_variance("var", x, axis, keepdims, correction), dtypes.float_type(x.dtype))
+
+
+@listed
+def std(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
+    """The standard deviation, over N - `correction`."""
+    return astype(sqrt(_variance("std", x, axis, keepdims, correction)), dtypes.float_type(x.dtype))
+
+
+_WITHOUT_ZEROS = Formula(lambda x: expr.where(x == 0, 1, x), "prod")
+# The product of the other elements: a quotient if none of them is zero, and else zero.
+_OTHERS = Formula(
+    lambda dy, x, rest, zeros: expr.where(zeros == (x == 0), dy * rest / _WITHOUT_ZEROS(x), 0),
+    "prod_backward",
+)
+
+
+@listed
+def prod(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The product. bool and uint8 give int32."""
+    split = _checked("prod", x, axis)
+
+    def rule(needs: Any, dy: Tensor, x: Tensor) -> tuple[Tensor]:
+        rest = _reduce("prod", _WITHOUT_ZEROS(x), split, dtypes.compute_type(x.dtype), split.kept)
+        zeros = _reduce("sum", x == 0, split, dtypes.int32, split.kept)
+        return (_OTHERS(reshaped(dy, split.kept), x, rest, zeros),)
+
+    result = _reduce("prod", x, split, _sum_type(x.dtype), split.result(keepdims))
+    return record("prod", result, (x,), rule, x)
+
+
+def _positions(kind: str, x: Tensor, split: _Split) -> Tensor:
+    outer, length, inner = split.sizes
+    if length == 0:
+        raise ShapeError(f"arg{kind}: an empty axis of shape {x.shape} has no {kind}")
+    if length >= 2**31:
+        raise UnsupportedError(f"arg{kind}: {length} elements are too many for int32 indices")
+    result = empty(x.device, dtypes.int32, (outer, inner))
+    return ARG_REDUCE((split.operand(x),), kind, out=(result,))[0]
+
+
+_AT_WINNER = Formula(lambda dy, position, winner: expr.where(position == winner, dy, 0), "select")
+
+
+def _extreme(kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    split = _checked(kind, x, axis)
+
+    def rule(needs: Any, dy: Tensor, x: Tensor) -> tuple[Tensor]:
+        winner = reshaped(_positions(kind, x, split), split.kept)
+        reduced = tuple(n if kept == 1 else 1 for n, kept in zip(x.shape, split.kept, strict=True))
+        return (_AT_WINNER(reshaped(dy, split.kept), counting(x.device, reduced), winner),)
+
+    return record(kind, _reduce(kind, x, split, x.dtype, split.result(keepdims)), (x,), rule, x)
+
+
+@listed
+def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The largest value; NaN propagates. Of equal values, the first gets the gradient."""
+    return _extreme("max", x, axis, keepdims)
+
+
+@listed
+def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest value; NaN propagates. Of equal values, the first gets the gradient."""
+    return _extreme("min", x, axis, keepdims)
+
+
+@listed
+def argmax(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The int32 position of the first largest value, or of the first NaN."""
+    split = _checked("argmax", x, axis)
+    return reshaped(_positions("max", x, split), split.result(keepdims))
+
+
+@listed
+def argmin(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The int32 position of the first smallest value, or of the first NaN."""
+    split = _checked("argmin", x, axis)
+    return reshaped(_positions("min", x, split), split.result(keepdims))
+
+
+def _truth(op: str, kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
+    split = _checked(op, x, axis)
+    if split.sizes[1] == 0:
+        return filled(x.device, dtypes.bool_, split.result(keepdims), op == "all")
+    return _reduce(kind, astype(x, dtypes.bool_), split, dtypes.bool_, split.result(keepdims))
+
+
+@listed
+def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether any element is non-zero."""
+    return _truth("any", "max", x, axis, keepdims)
+
+
+@listed
+def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element is non-zero."""
+    return _truth("all", "min", x, axis, keepdims)
+
+
+_FINITE = Formula(lambda x: expr.where(expr.isfinite(x), x, 0), "logsumexp")
+_SHIFTED_EXP = Formula(lambda x, shift: exp(x - shift), "logsumexp")
+_SHIFTED_LOG = Formula(lambda total, shift: log(total) + shift, "logsumexp")
+
+
+@listed
+def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """log(sum(exp(x))), without overflow."""
+    split = _checked("logsumexp", x, axis)
+    dtype = dtypes.float_type(x.dtype)
+    wide = dtypes.compute_type(dtype)
+    if split.sizes[1] == 0:
+        shift = filled(x.device, wide, split.kept, 0.0)
+    else:
+        shift = _FINITE.typed(wide, _reduce("max", x, split, x.dtype, split.kept))
+    total = _sum(_SHIFTED_EXP.typed(wide, x, shift), split, True, wide)
+    return reshape(_SHIFTED_LOG.typed(dtype, total, shift), split.result(keepdims))
+
+
+@listed
+def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
+    """The running sum along `axis`, or over the flattened tensor."""
+    check_tensor("cumsum", "x", x)
+    if axis is None:
+        x, axis = x.flatten(), 0
+    along = as_axis("cumsum", axis, x.ndim)
+    sizes = around(x.shape, along)
+    (result,) = SCAN((reshaped(x, sizes),), out=(empty(x.device, _sum_type(x.dtype), sizes),))
+
+    def rule(needs: Any, dy: Tensor) -> tuple[Tensor]:
+        return (flip(cumsum(flip(dy, along), along), along),)
+
+    return record("cumsum", reshaped(result, x.shape), (x,), rule)

@@ -1,0 +1,137 @@
+"""Softmax, log-softmax and cross-entropy."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tensorlab.backends.kernels import Indexing
+from tensorlab.core import checks, dtypes, expr
+from tensorlab.core.errors import ShapeError
+from tensorlab.core.layout import Layout, as_axis, dense
+from tensorlab.engine.autograd import record
+from tensorlab.engine.dispatch import Call, Op, Operands
+from tensorlab.engine.formula import Formula, Int32, as_type, contiguous
+from tensorlab.engine.tensor import Tensor, check_float, check_tensor, same_backend
+from tensorlab.ops.creation import counting
+from tensorlab.ops.elementwise import astype, exp, log, where
+from tensorlab.ops.gather import GATHER, index_tensor
+from tensorlab.ops.views import reshape, reshaped, swapaxes
+
+_CLASSES = Indexing("cross_entropy", wrap=False)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in its compute type."""
+    return as_type(x, dtypes.compute_type(x.dtype))
+
+
+def like_first(attrs: Any, x: Layout, *rest: Layout | None) -> tuple[Layout]:
+    """The `infer` of an op whose result is like its first input."""
+    return (dense(x.dtype, x.shape),)
+
+
+def _decompose(call: Call) -> Operands:
+    x = widened(call.inputs[0])
+    shifted = x - x.max(-1, keepdims=True)
+    powers = exp(shifted)
+    total = powers.sum(-1, keepdims=True)
+    return (shifted - log(total) if call.attrs else powers / total,)
+
+
+def _decompose_backward(call: Call) -> Operands:
+    y, dy = map(widened, call.inputs)
+    if call.attrs:
+        return (dy - exp(y) * dy.sum(-1, keepdims=True),)
+    return (y * (dy - (y * dy).sum(-1, keepdims=True)),)
+
+
+SOFTMAX = Op("softmax", like_first, _decompose)
+SOFTMAX_BACKWARD = Op("softmax_backward", like_first, _decompose_backward)
+
+
+def _softmax(op: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
+    axis = as_axis(op, axis, check_tensor(op, "x", x).ndim)
+    if axis != x.ndim - 1:
+        return swapaxes(_softmax(op, swapaxes(x, axis, -1), -1, logarithm), axis, -1)
+    x = astype(x, dtypes.float_type(x.dtype))
+    (y,) = SOFTMAX((contiguous(x),), logarithm)
+    return record(op, y, (x,), lambda _, dy, y: SOFTMAX_BACKWARD((y, contiguous(dy)), logarithm), y)
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """exp(x), scaled to sum to 1 along `axis`."""
+    return _softmax("softmax", x, axis, False)
+
+
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """log(softmax(x)), without underflow."""
+    return _softmax("log_softmax", x, axis, True)
+
+
+def _infer_loss(ignored: int, logits: Layout, targets: Layout) -> tuple[Layout, Layout]:
+    return (dense(dtypes.compute_type(logits.dtype), targets.shape),) * 2
+
+
+def _decompose_loss(call: Call) -> Operands:
+    logits, targets = call.inputs
+    rows, counted = targets.size, targets != Int32(call.attrs)
+    scores = reshaped(log_softmax(widened(logits)), (*logits.shape, 1))
+    (picked,) = GATHER((scores, reshaped(where(counted, targets, 0), (rows, 1, 1))), _CLASSES)
+    return where(counted, -reshaped(picked, (rows,)), 0), counted
+
+
+@Formula
+def _cross_entropy_backward(p: Any, column: Any, target: Any, dloss: Any, ignored: Any) -> Any:
+    return expr.where(target == ignored, 0, (p - (column == target)) * dloss)
+
+
+def _decompose_loss_backward(call: Call) -> Operands:
+    logits, targets, dlosses = call.inputs
+    rows, classes = logits.shape
+    p, column = softmax(widened(logits)), counting(logits.device, (classes,))
+    target, dloss = reshaped(targets, (rows, 1)), reshaped(dlosses, (rows, 1))
+    return (
+        _cross_entropy_backward.typed(logits.dtype, p, column, target, dloss, Int32(call.attrs)),
+    )
+
+
+CROSS_ENTROPY = Op("cross_entropy", _infer_loss, _decompose_loss)
+CROSS_ENTROPY_BACKWARD = Op("cross_entropy_backward", like_first, _decompose_loss_backward)
+
+
+def cross_entropy(
+    logits: Tensor, targets: Any, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """The negative log-probability of the classes `targets` [...] under `logits` [..., classes].
+
+    `reduction` is "mean" (over the targets that are not `ignore_index`), "sum" or "none". The
+    loss of half-precision logits is float32.
+    """
+    op = "cross_entropy"
+    shape = check_float(op, "logits", logits).shape
+    checks.choice(op, "reduction", reduction, ("mean", "sum", "none"))
+    ignored = checks.whole(op, "ignore_index", ignore_index)
+    dtypes.check_fits(op, ignored, dtypes.int32)
+    if not shape or shape[-1] == 0:
+        raise ShapeError(f"{op}: logits need a last axis with at least one class, got {shape}")
+    classes = index_tensor(targets, logits.device, shape[-1], _CLASSES, allowed=ignored)
+    if classes.shape != shape[:-1]:
+        raise ShapeError(
+            f"{op}: logits {shape} need targets {shape[:-1]}, got {classes.shape}; classes go last"
+        )
+    same_backend(op, logits, classes)
+    rows = math.prod(shape[:-1])
+    operands = (
+        reshaped(contiguous(logits), (rows, shape[-1])),
+        reshaped(contiguous(classes), (rows,)),
+    )
+    losses, counted = CROSS_ENTROPY(operands, ignored)
+
+    def rule(needs: Any, dlosses: Tensor, *operands: Tensor) -> tuple[Tensor]:
+        return (reshaped(CROSS_ENTROPY_BACKWARD((*operands, dlosses), ignored)[0], shape),)
+
+    record(op, losses, (logits,), rule, *operands)
+    if reduction == "none":
+        return reshape(losses, shape[:-1])
+    return losses.sum() if reduction == "sum" else losses.sum() / counted.sum()

@@ -1,0 +1,102 @@
+"""Moving data between the host and a backend."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from tensorlab.backends.base import Backend
+from tensorlab.backends.registry import Device, get_backend
+from tensorlab.core import dtypes
+from tensorlab.core.dtypes import Array, DType
+from tensorlab.core.errors import DTypeError, ShapeError
+from tensorlab.engine.autograd import record
+from tensorlab.engine.dispatch import part_of_transfer
+from tensorlab.engine.formula import contiguous, converted
+from tensorlab.engine.table import listed
+from tensorlab.engine.tensor import Tensor, empty
+
+
+def tensor(
+    data: Any, *, dtype: Any = None, device: Device | None = None, requires_grad: bool = False
+) -> Tensor:
+    """Copy an array, nested lists or a number to a backend.
+
+    Without `dtype`, 64-bit data becomes float32 or int32. A Tensor is copied with its own dtype,
+    and on its own device unless `device` is given.
+    """
+    wanted = None if dtype is None else dtypes.as_dtype("tensor", dtype)
+    if isinstance(data, Tensor):
+        wanted = data.dtype if wanted is None else wanted
+        if device is None or get_backend(device) is data.device:
+            return converted(data, wanted).requires_grad_(requires_grad)
+    array = host_array("tensor", data, wanted)
+    if requires_grad and array.dtype not in dtypes.FLOATS:
+        raise DTypeError(f"tensor: only floats have gradients, not {array.dtype.name}")
+    return upload(get_backend(device), array).requires_grad_(requires_grad)
+
+
+def as_array(op: str, data: Any) -> Array:
+    """`data` as a NumPy array of numbers, in whatever type and layout it has."""
+    try:
+        array = np.asarray(data)
+    except ValueError as error:
+        raise ShapeError(f"{op}: the data is ragged; its rows must have one length") from error
+    if array.dtype.kind not in "biuf" and array.dtype != dtypes.bfloat16:
+        found = repr(array.flat[0])[:40] if array.size else "nothing"
+        raise DTypeError(
+            f"{op}: expected real numbers of at most 64 bits, got {array.dtype.name} "
+            f"data that starts with {found}"
+        )
+    return array
+
+
+def host_array(op: str, data: Any, dtype: DType | None) -> Array:
+    """`data` as a C-contiguous array of `dtype`, or of its default dtype."""
+    array = as_array(op, data)
+    if dtype is None:
+        dtype = _default_type(array.dtype.newbyteorder("="))
+    if dtype in dtypes.INTEGERS and array.size and not np.can_cast(array.dtype, dtype):
+        dtypes.check_fits(op, array.min().item(), dtype)
+        dtypes.check_fits(op, array.max().item(), dtype)
+    if array.dtype == dtype and array.flags.c_contiguous:
+        return array
+    with np.errstate(over="ignore"):  # a float too large for a narrower type becomes infinite
+        return array.astype(dtype, order="C")
+
+
+def _default_type(dtype: DType) -> DType:
+    if dtype in dtypes.ALL and dtype.itemsize < 8:
+        return dtypes.as_dtype("tensor", dtype)
+    return dtypes.float32 if dtype.kind == "f" else dtypes.int32
+
+
+def upload(backend: Backend, array: Array) -> Tensor:
+    """A new tensor with the contents of a result of `host_array`."""
+    dtype = dtypes.as_dtype("tensor", array.dtype)
+    backend._check_dtype("tensor", dtype)
+    result = empty(backend, dtype, array.shape)
+    backend._upload(result._buffer, 0, array)
+    return result
+
+
+@listed
+def download(x: Tensor) -> Array:
+    backend = x._buffer.backend
+    x._buffer.flush()
+    array = np.empty(x.shape, x.dtype)
+    if not x._layout.contiguous:
+        with part_of_transfer(backend):
+            x = contiguous(x)
+    backend._download(x._buffer, x._offset if x.size else 0, array)
+    return array
+
+
+@listed
+def move(x: Tensor, device: Device) -> Tensor:
+    source, target = x.device, get_backend(device)
+    if target is source:
+        return x
+    target._check_dtype("to", x.dtype)
+    return record("to", upload(target, download(x)), (x,), lambda _, dy: (move(dy, source),))
