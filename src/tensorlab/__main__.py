@@ -1,0 +1,6 @@
+"""`python -m tensorlab`"""
+
+from tensorlab.cli.main import main
+
+if __name__ == "__main__":
+    main()

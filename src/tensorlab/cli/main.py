@@ -1,0 +1,47 @@
+"""The `tensorlab` command. Each subcommand is the function `command` of its own module."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from tensorlab.core.errors import TensorlabError
+from tensorlab.core.text import printable
+
+_COMMANDS = ("train", "generate", "finetune", "profile", "devices", "check", "bench")
+
+app = typer.Typer(
+    help="Train, inspect and benchmark portable tensor programs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+@app.callback()
+def _root() -> None:
+    pass
+
+
+for _name in _COMMANDS:
+    if importlib.util.find_spec(f"tensorlab.cli.{_name}"):
+        _module = importlib.import_module(f"tensorlab.cli.{_name}")
+        app.command(_name, context_settings=getattr(_module, "SETTINGS", None))(_module.command)
+
+
+def _show_warning(message: Warning | str, *rest: Any, **options: Any) -> None:
+    print(f"warning: {printable(str(message))}", file=sys.stderr)
+
+
+def main() -> None:
+    """Run the command line. A fault of the user's is one line, not a traceback."""
+    warnings.showwarning = _show_warning
+    try:
+        app(prog_name="tensorlab")
+    except TensorlabError as error:
+        sys.exit(f"error: {printable(str(error))}")

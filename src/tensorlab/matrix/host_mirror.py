@@ -1,0 +1,67 @@
+"""Single-element reads and writes of a float32 matrix, batched into whole transfers."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorlab.backends.kernels import Indexing
+from tensorlab.backends.memory import Buffer
+from tensorlab.core import dtypes
+from tensorlab.core.dtypes import Array
+from tensorlab.core.errors import UnsupportedError
+from tensorlab.core.layout import dense
+from tensorlab.engine.dispatch import part_of_transfer
+from tensorlab.engine.tensor import Tensor, seen_as, view
+from tensorlab.ops.gather import SCATTER
+from tensorlab.ops.transfer import download, upload
+
+
+class _PendingWrites(dict[int, np.float32]):
+    """Values by position in a buffer. The buffer calls this before anything next uses it."""
+
+    def __call__(self, buffer: Buffer) -> None:
+        backend, count, version = buffer.backend, len(self), buffer.version
+        # Positions and values travel together, as one upload.
+        values = np.array(list(self.values()), np.float32).view(np.int32)
+        both = upload(backend, np.concatenate([np.array(list(self), np.int32), values]))
+        positions = seen_as(both, dense(dtypes.int32, (1, count, 1)))
+        numbers = seen_as(both, dense(dtypes.float32, (1, count, 1)), count)
+        whole = view(buffer, dense(dtypes.float32, (1, buffer.nbytes // 4, 1)), 0)
+        with part_of_transfer(backend):
+            SCATTER((positions, numbers), Indexing("set", wrap=False), out=(whole,))
+        buffer.version = version  # each write has already counted
+
+
+class HostMirror:
+    """A host copy of a 2-D tensor, good for as long as nothing else writes to the tensor."""
+
+    def __init__(self) -> None:
+        self._values: Array | None = None
+        self._version = -1
+
+    def _current(self, x: Tensor) -> Array | None:
+        if self._version != x._buffer.version:
+            self._values = None
+        return self._values
+
+    def get(self, x: Tensor, row: int, col: int) -> float:
+        values = self._current(x)
+        if values is None:
+            values = self._values = download(x)
+            self._version = x._buffer.version
+        return float(values[row, col])
+
+    def set(self, x: Tensor, row: int, col: int, value: float) -> None:
+        buffer, strides = x._buffer, x._layout.strides
+        if buffer.nbytes // 4 >= 2**31:
+            raise UnsupportedError("set: the matrix is too large for int32 indices; use write_f32")
+        with np.errstate(over="ignore"):
+            number = np.float32(value)
+        if not isinstance(buffer.deferred, _PendingWrites):
+            buffer.deferred = _PendingWrites()
+        buffer.deferred[x._offset + row * strides[0] + col * strides[1]] = number
+        values = self._current(x)
+        buffer.version += 1
+        if values is not None:
+            values[row, col] = number
+            self._version = buffer.version

@@ -1,0 +1,449 @@
+"""The Matrix class."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tensorlab.backends.base import Backend
+from tensorlab.backends.kernels import Indexing, NormBackward
+from tensorlab.backends.registry import Device, get_backend
+from tensorlab.core import checks
+from tensorlab.core.dtypes import Array, float32
+from tensorlab.core.errors import DTypeError, InvalidIndexError, InvalidValueError, ShapeError
+from tensorlab.core.layout import Shape
+from tensorlab.engine.autograd import record
+from tensorlab.engine.dispatch import part_of_transfer
+from tensorlab.engine.formula import contiguous, copy_into
+from tensorlab.engine.tensor import Tensor, check_tensor, same_backend
+from tensorlab.matrix import activations, layers
+from tensorlab.matrix.host_mirror import HostMirror
+from tensorlab.matrix.update_config import OptimizerUpdateConfig
+from tensorlab.ops import gather, matmul, norms, optimizer, random, transfer, writes
+from tensorlab.ops.creation import filled
+from tensorlab.ops.softmax import softmax
+from tensorlab.ops.views import reshaped
+
+
+class LayerNormGradients(NamedTuple):
+    input: Matrix
+    gamma: Matrix
+    beta: Matrix
+
+
+class AttentionGradients(NamedTuple):
+    query: Matrix
+    key: Matrix
+    value: Matrix
+
+
+class Matrix:
+    """A 2-D float32 matrix on a backend. Shapes are strict: nothing broadcasts."""
+
+    __slots__ = ("_mirror", "_panels", "_tensor")
+    __array_ufunc__ = None
+
+    _tensor: Tensor | None  # None once freed
+    _mirror: HostMirror | None
+    _panels: tuple[Tensor, int] | None  # the packed copy, and the version that it was made from
+
+    def __init__(self, rows: int, cols: int, *, device: Device | None = None) -> None:
+        """Zeros."""
+        shape = checks.size("Matrix", "rows", rows), checks.size("Matrix", "cols", cols)
+        self._tensor = filled(get_backend(device), float32, shape, 0.0)
+        self._mirror = self._panels = None
+
+    @staticmethod
+    def from_tensor(tensor: Tensor) -> Matrix:
+        """A matrix over a 2-D float32 tensor. Nothing is copied, and gradients flow through."""
+        if check_tensor("from_tensor", "tensor", tensor).dtype != float32:
+            raise DTypeError(
+                f"from_tensor: a Matrix is float32, not {tensor.dtype.name}; use astype"
+            )
+        if tensor.ndim != 2:
+            raise ShapeError(f"from_tensor: a Matrix has 2 axes, got shape {tensor.shape}")
+        return _wrap(tensor)
+
+    @staticmethod
+    def from_numpy(array: Any, *, device: Device | None = None) -> Matrix:
+        """Copy a 2-D array of any layout, or nested lists."""
+        values = transfer.host_array("from_numpy", array, float32)
+        if values.ndim != 2:
+            raise ShapeError(f"from_numpy: a Matrix has 2 axes, got shape {values.shape}")
+        return _wrap(transfer.upload(get_backend(device), values))
+
+    @staticmethod
+    def from_inference_weights(array: Any, *, device: Device | None = None) -> Matrix:
+        """`from_numpy`, then `prepare_inference_weight`."""
+        weights = Matrix.from_numpy(array, device=device)
+        weights.prepare_inference_weight()
+        return weights
+
+    def prepare_inference_weight(self) -> None:
+        """Keep a packed copy for products with this matrix on the right. A write drops it."""
+        panels = matmul.pack(self.tensor)
+        self._panels = None if panels is None else (panels, self.tensor._buffer.version)
+
+    @property
+    def tensor(self) -> Tensor:
+        """The tensor underneath; not a copy."""
+        if self._tensor is None:
+            raise InvalidValueError("this Matrix has been freed")
+        return self._tensor
+
+    @property
+    def shape(self) -> Shape:
+        return self.tensor.shape
+
+    @property
+    def rows(self) -> int:
+        return self.tensor.shape[0]
+
+    @property
+    def cols(self) -> int:
+        return self.tensor.shape[1]
+
+    @property
+    def device(self) -> Backend:
+        return self.tensor.device
+
+    def to(self, device: Device) -> Matrix:
+        """This matrix on `device`, copied through the host if it is elsewhere."""
+        return _wrap(self.tensor.to(device))
+
+    def free(self) -> None:
+        """Release the memory now, unless a tensor still shares it. Later use raises."""
+        self._tensor = self._mirror = self._panels = None
+
+    def __repr__(self) -> str:
+        if self._tensor is None:
+            return "Matrix(freed)"
+        return f"Matrix({self.rows}, {self.cols}, device={self.device.name})"
+
+    # Reads and writes.
+
+    def to_numpy(self) -> Array:
+        """A copy on the host."""
+        return self.tensor.numpy()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.tensor.__array__(dtype, copy)
+
+    def read_f32(self) -> Array:
+        """The whole matrix as a flat row-major array, in one transfer."""
+        return self.to_numpy().reshape(-1)
+
+    def write_f32(self, values: Any) -> None:
+        """Overwrite the whole matrix from a flat row-major array, in one transfer."""
+        x, array = self._writable("write_f32"), transfer.host_array("write_f32", values, float32)
+        if array.shape not in ((x.size,), x.shape):
+            raise ShapeError(f"write_f32: {x.shape} takes {x.size} values, got shape {array.shape}")
+        if x._layout.contiguous:
+            x._buffer.flush()
+            x._buffer.version += 1
+            x.device._upload(x._buffer, x._offset, array)
+        else:
+            with part_of_transfer(x.device):
+                copy_into(x, transfer.upload(x.device, array.reshape(x.shape)))
+
+    def get(self, row: int, col: int) -> float:
+        """One element. A run of calls costs one download."""
+        return self._host().get(self.tensor, *self._position("get", row, col))
+
+    def set(self, row: int, col: int, value: float) -> None:
+        """Write one element. A run of calls costs one upload, when the matrix is next used."""
+        position, number = self._position("set", row, col), checks.real("set", "value", value)
+        self._host().set(self._writable("set"), *position, number)
+
+    def fill(self, value: float) -> None:
+        """Set every element, on the device."""
+        copy_into(self._writable("fill"), checks.real("fill", "value", value))
+
+    def randomize(self, low: float, high: float) -> None:
+        """Fill with uniform values from [low, high), from the seeded generator."""
+        low = checks.number("randomize", "low", low)
+        high = checks.number("randomize", "high", high, minimum=low)
+        random.fill_uniform(self._writable("randomize"), low, high)
+
+    def copy(self) -> Matrix:
+        """A copy on the device."""
+        return _wrap(self.tensor.copy())
+
+    # Products and arithmetic.
+
+    def dot_product(self, other: Matrix) -> Matrix:
+        """The matrix product."""
+        weight = self._right_operand("dot_product", other)
+        return _wrap(matmul.affine("dot_product", self.tensor, weight, panels=other._packed()))
+
+    def linear_bias_gelu(self, weights: Matrix, bias: Matrix) -> Matrix:
+        """Tanh GELU of `self @ weights + bias`, fused. `weights` is (in, out), `bias` (1, out)."""
+        op = "linear_bias_gelu"
+        weight = self._right_operand(op, weights)
+        row = self._operand(op, "bias", bias, (1, weight.shape[1]))
+        return _wrap(
+            matmul.affine(op, self.tensor, weight, row, gelu=True, panels=weights._packed())
+        )
+
+    def batched_dot_product(
+        self,
+        other: Matrix,
+        batch: int,
+        a_rows: int,
+        a_cols: int,
+        b_rows: int,
+        b_cols: int,
+        transpose_a: bool = False,
+        transpose_b: bool = False,
+    ) -> Matrix:
+        """`batch` products, stacked by rows. The sizes describe the stored, untransposed items."""
+        op = "batched_dot_product"
+        a = self._items(op, "self", self, batch=batch, a_rows=a_rows, a_cols=a_cols)
+        b = self._items(op, "other", other, batch=batch, b_rows=b_rows, b_cols=b_cols)
+        a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+        if a.shape[2] != b.shape[1]:
+            raise ShapeError(f"{op}: inner sizes differ, {a.shape[1:]} @ {b.shape[1:]}")
+        return _wrap((a @ b).reshape(batch * a.shape[1], b.shape[2]))
+
+    def permute_batch_heads(
+        self, batch: int, tokens: int, heads: int, width: int, split: bool
+    ) -> Matrix:
+        """With `split`, [B, T, H, W] to (B*H*T, W); else [B, H, T, W] to (B*T, H*W)."""
+        middle = {"tokens": tokens, "heads": heads} if split else {"heads": heads, "tokens": tokens}
+        x = self._items("permute_batch_heads", "self", self, batch=batch, **middle, width=width)
+        shape = (batch * heads * tokens, width) if split else (batch * tokens, heads * width)
+        return _wrap(x.swapaxes(1, 2).copy().reshape(shape))
+
+    def add(self, other: Matrix) -> Matrix:
+        return _wrap(self.tensor + self._operand("add", "other", other, self.shape))
+
+    def subtract(self, other: Matrix) -> Matrix:
+        return _wrap(self.tensor - self._operand("subtract", "other", other, self.shape))
+
+    def element_wise_multiply(self, other: Matrix) -> Matrix:
+        return _wrap(
+            self.tensor * self._operand("element_wise_multiply", "other", other, self.shape)
+        )
+
+    def scale(self, scalar: float) -> Matrix:
+        return _wrap(self.tensor * checks.real("scale", "scalar", scalar))
+
+    def add_row_bias(self, bias: Matrix) -> Matrix:
+        """Add `bias` (1, cols) to every row."""
+        return _wrap(self.tensor + self._operand("add_row_bias", "bias", bias, (1, self.cols)))
+
+    def sum_rows(self) -> Matrix:
+        """The sum of all rows, as (1, cols)."""
+        return _wrap(self.tensor.sum(0, keepdims=True))
+
+    def transpose(self) -> Matrix:
+        """A transposed copy."""
+        return _wrap(self.tensor.T.copy())
+
+    def extract_batch(self, start: int, end: int) -> Matrix:
+        """A copy of rows [start, end)."""
+        op = "extract_batch"
+        if not 0 <= checks.whole(op, "start", start) < checks.whole(op, "end", end) <= self.rows:
+            raise InvalidIndexError(
+                f"{op}: needs 0 <= start < end <= {self.rows}, got {start}, {end}"
+            )
+        return _wrap(self.tensor[start:end].copy())
+
+    __matmul__ = dot_product
+    __add__ = add
+    __sub__ = subtract
+
+    def __mul__(self, other: Matrix | float) -> Matrix:
+        return self.element_wise_multiply(other) if isinstance(other, Matrix) else self.scale(other)
+
+    __rmul__ = __mul__
+
+    # Layers.
+
+    def apply_activation(self, function: str | Callable[..., Any]) -> Matrix:
+        """Apply a named activation, one of tensorlab's, or a `tl.elementwise` function.
+
+        Any other function of one float runs on the host, and counts as a host fallback.
+        """
+        return Matrix.from_tensor(activations.apply(self.tensor, function))
+
+    def apply_softmax(self) -> Matrix:
+        """The softmax of each row."""
+        return _wrap(softmax(self.tensor))
+
+    def apply_glu(self, gate: Matrix) -> Matrix:
+        """`self * sigmoid(gate)`"""
+        return _wrap(
+            activations.GLU(self.tensor, self._operand("apply_glu", "gate", gate, self.shape))
+        )
+
+    def apply_swiglu(self, gate: Matrix) -> Matrix:
+        """`self * silu(gate)`"""
+        gates = self._operand("apply_swiglu", "gate", gate, self.shape)
+        return _wrap(activations.SWIGLU(self.tensor, gates))
+
+    def layer_norm(self, gamma: Matrix, beta: Matrix, epsilon: float = 1e-5) -> Matrix:
+        """Normalize each row, then multiply by `gamma` and add `beta`, both (1, cols)."""
+        weight, bias = (
+            self._row("layer_norm", "gamma", gamma),
+            self._row("layer_norm", "beta", beta),
+        )
+        return _wrap(norms.layer_norm(self.tensor, weight, bias, eps=epsilon))
+
+    def layer_norm_backward(
+        self, gamma: Matrix, output_gradient: Matrix, epsilon: float = 1e-5
+    ) -> LayerNormGradients:
+        """The gradients of `layer_norm`, whose input this matrix was."""
+        op = "layer_norm_backward"
+        dy = self._operand(op, "output_gradient", output_gradient, self.shape)
+        scalars = (checks.number(op, "epsilon", epsilon, minimum=0),)
+        operands = [contiguous(x) for x in (self.tensor, self._row(op, "gamma", gamma), dy)]
+        dx, *rows = norms.NORM_BACKWARD(operands, NormBackward(True, float32, float32), scalars)
+        return LayerNormGradients(_wrap(dx), *(_wrap(reshaped(x, (1, self.cols))) for x in rows))
+
+    def causal_self_attention(self, key: Matrix, value: Matrix, heads: int) -> Matrix:
+        """Causal attention of these queries. All are (T, C); heads are blocks of columns."""
+        op = "causal_self_attention"
+        k, v = self._alike(op, key=key, value=value)
+        return _wrap(layers.causal_attention(op, self.tensor, k, v, heads))
+
+    def causal_self_attention_backward(
+        self, key: Matrix, value: Matrix, output_gradient: Matrix, heads: int
+    ) -> AttentionGradients:
+        """The gradients of `causal_self_attention`."""
+        op = "causal_self_attention_backward"
+        k, v, dout = self._alike(op, key=key, value=value, output_gradient=output_gradient)
+        gradients = layers.causal_attention_backward(op, self.tensor, k, v, dout, heads)
+        return AttentionGradients(*map(_wrap, gradients))
+
+    def cached_self_attention(
+        self,
+        key: Matrix,
+        value: Matrix,
+        key_cache: Matrix,
+        value_cache: Matrix,
+        position: int,
+        heads: int,
+    ) -> Matrix:
+        """Write the (1, C) key and value to row `position` of the caches; attend up to that row."""
+        op = "cached_self_attention"
+        q = self._operand(op, "the query", self, (1, self.cols))
+        k, v = self._alike(op, key=key, value=value)
+        shape = (self._operand(op, "key_cache", key_cache).shape[0], self.cols)
+        caches = (
+            self._operand(op, "key_cache", key_cache, shape),
+            self._operand(op, "value_cache", value_cache, shape),
+        )
+        return _wrap(layers.cached_attention(op, q, (k, v), caches, position, heads))
+
+    def embedding_lookup(self, indices: Any) -> Matrix:
+        """The rows of this table at `indices`: an (n, 1) Matrix of whole numbers, or integers."""
+        op = "embedding_lookup"
+        ids = layers.row_numbers(op, _unwrap(indices), self.device, self.rows)
+        return _wrap(gather.taken(self.tensor, ids, 0, Indexing(op, wrap=False)))
+
+    def embedding_gradient(self, indices: Any, vocabulary_size: int) -> Matrix:
+        """The table's gradient, given this one of `embedding_lookup`. Repeated indices add up."""
+        op = "embedding_gradient"
+        size, attrs = checks.size(op, "vocabulary_size", vocabulary_size), Indexing(op, wrap=False)
+        ids = layers.row_numbers(op, _unwrap(indices), self.device, size)
+        if ids.size != self.rows:
+            raise ShapeError(f"{op}: {ids.size} indices for a gradient of {self.rows} rows")
+        table = filled(self.device, float32, (size, self.cols), 0.0)
+        operands = gather.whole_rows(ids, 1, self.cols), self.tensor.detach()[None]
+        gather.SCATTER_ADD(operands, attrs, out=(table[None],))
+        record(
+            op, table, (self.tensor,), lambda _, dy, ids: (gather.taken(dy, ids, 0, attrs),), ids
+        )
+        return _wrap(table)
+
+    def optimizer_update(
+        self,
+        gradient: Matrix,
+        first_moment: Matrix,
+        second_moment: Matrix,
+        total_squares: Matrix,
+        config: OptimizerUpdateConfig,
+    ) -> None:
+        """Update this parameter and its moments in place, in one launch.
+
+        `total_squares` (1, 1) is the squared norm of all gradients, read on the device.
+        """
+        op = "optimizer_update"
+        if not isinstance(config, OptimizerUpdateConfig):
+            raise DTypeError(f"{op}: config must be an OptimizerUpdateConfig")
+        kind = str(config.kind)
+        g, *moments = self._alike(
+            op, gradient=gradient, first_moment=first_moment, second_moment=second_moment
+        )
+        total = reshaped(self._operand(op, "total_squares", total_squares, (1, 1)), ())
+        state = [self.tensor, *moments[: optimizer.MOMENTS[kind]]]
+        clip = total if config.max_gradient_norm > 0 else None
+        optimizer.checked_step(op, kind, g, state, clip, config._scalars())
+        self._panels = None
+
+    # Checks.
+
+    def _operand(self, op: str, name: str, other: Any, shape: Shape | None = None) -> Tensor:
+        if not isinstance(other, Matrix):
+            raise DTypeError(f"{op}: {name} must be a Matrix, not {type(other).__name__}")
+        if shape is not None and other.shape != shape:
+            raise ShapeError(
+                f"{op}: {name} must be {shape} for a {self.shape} matrix, got {other.shape}"
+            )
+        same_backend(op, self.tensor, other.tensor)
+        return other.tensor
+
+    def _alike(self, op: str, **others: Matrix) -> list[Tensor]:
+        return [self._operand(op, name, other, self.shape) for name, other in others.items()]
+
+    def _row(self, op: str, name: str, other: Matrix) -> Tensor:
+        return self._operand(op, name, other, (1, self.cols)).flatten()
+
+    def _right_operand(self, op: str, other: Matrix) -> Tensor:
+        weight = self._operand(op, "the right operand", other)
+        if weight.shape[0] != self.cols:
+            raise ShapeError(f"{op}: inner sizes differ, {self.shape} @ {weight.shape}")
+        return weight
+
+    def _items(self, op: str, name: str, other: Matrix, **sizes: int) -> Tensor:
+        """The elements of `other` in row-major order, in the shape that `sizes` lists."""
+        x, shape = (
+            self._operand(op, name, other),
+            [checks.size(op, *item) for item in sizes.items()],
+        )
+        if math.prod(shape) != x.size:
+            described = ", ".join(f"{key}={n}" for key, n in sizes.items())
+            raise ShapeError(f"{op}: {described} does not describe {name}, which is {x.shape}")
+        return x.reshape(shape)
+
+    def _position(self, op: str, row: int, col: int) -> tuple[int, int]:
+        row, col = checks.whole(op, "row", row), checks.whole(op, "col", col)
+        if not (0 <= row < self.rows and 0 <= col < self.cols):
+            raise InvalidIndexError(f"{op}: ({row}, {col}) is outside a {self.shape} matrix")
+        return row, col
+
+    def _writable(self, op: str) -> Tensor:
+        writes.check_writable(op, self.tensor)
+        self._panels = None
+        return self.tensor
+
+    def _host(self) -> HostMirror:
+        self._mirror = self._mirror or HostMirror()
+        return self._mirror
+
+    def _packed(self) -> Tensor | None:
+        if self._panels is not None and self._panels[1] != self.tensor._buffer.version:
+            self._panels = None  # written through a tensor that shares the memory
+        return None if self._panels is None else self._panels[0]
+
+
+def _wrap(tensor: Tensor) -> Matrix:
+    matrix = object.__new__(Matrix)
+    matrix._tensor, matrix._mirror, matrix._panels = tensor, None, None
+    return matrix
+
+
+def _unwrap(value: Any) -> Any:
+    return value.tensor if isinstance(value, Matrix) else value

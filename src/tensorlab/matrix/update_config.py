@@ -1,0 +1,67 @@
+"""The settings of `Matrix.optimizer_update`."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from tensorlab.backends.kernels import StepScalars
+from tensorlab.core import checks
+
+
+class OptimizerUpdateKind(enum.StrEnum):
+    SGD = "sgd"
+    MOMENTUM = "momentum"
+    ADAMW = "adamw"
+
+
+_BOUNDS: dict[str, dict[str, float]] = {
+    "learning_rate": {"minimum": 0},
+    "beta1": {"minimum": 0, "below": 1},
+    "beta2": {"minimum": 0, "below": 1},
+    "epsilon": {"above": 0},
+    "weight_decay": {"minimum": 0},
+    "bias_correction1": {"above": 0},
+    "bias_correction2": {"above": 0},
+    "max_gradient_norm": {"minimum": 0},
+}
+
+
+@dataclass(frozen=True)
+class OptimizerUpdateConfig:
+    """One update's settings, checked when built.
+
+    At step t, AdamW's bias corrections are `1 - beta ** t`. A `max_gradient_norm` of 0 turns
+    clipping off. Weight decay is decoupled for every kind.
+    """
+
+    kind: OptimizerUpdateKind | str = OptimizerUpdateKind.ADAMW
+    learning_rate: float = 1e-3
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    bias_correction1: float = 1.0
+    bias_correction2: float = 1.0
+    max_gradient_norm: float = 0.0
+
+    def __post_init__(self) -> None:
+        op, kinds = "OptimizerUpdateConfig", [kind.value for kind in OptimizerUpdateKind]
+        kind = checks.choice(op, "kind", str(self.kind).strip().lower(), kinds)
+        object.__setattr__(self, "kind", OptimizerUpdateKind(kind))
+        for name, bounds in _BOUNDS.items():
+            object.__setattr__(self, name, checks.number(op, name, getattr(self, name), **bounds))
+
+    def _scalars(self) -> StepScalars:
+        return StepScalars(
+            lr=self.learning_rate,
+            keep=1 - self.learning_rate * self.weight_decay,
+            beta1=self.beta1,
+            rest1=1 - self.beta1,
+            beta2=self.beta2,
+            rest2=1 - self.beta2,
+            eps=self.epsilon,
+            unbias1=1 / self.bias_correction1,
+            unbias2=1 / self.bias_correction2,
+            max_norm=self.max_gradient_norm,
+        )

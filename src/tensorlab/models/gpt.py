@@ -1,0 +1,104 @@
+"""The GPT-2 architecture, with the layer names of its published checkpoints."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tensorlab import nn
+from tensorlab.backends.registry import Device
+from tensorlab.core import checks
+from tensorlab.core.errors import ShapeError
+from tensorlab.engine.formula import copy_into
+from tensorlab.engine.tensor import Tensor
+from tensorlab.nn.layers import head_size
+from tensorlab.ops.activations import gelu
+from tensorlab.ops.attention import attention
+from tensorlab.ops.joining import split
+from tensorlab.ops.matmul import linear
+from tensorlab.ops.random import fill_normal
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTConfig:
+    """The sizes of a GPT. `context` is the longest sequence that it takes."""
+
+    vocab_size: int
+    context: int
+    layers: int
+    heads: int
+    dim: int
+    dropout: float = 0.0  # of the embeddings and of each residual branch
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "context", "layers"):
+            checks.size("GPTConfig", name, getattr(self, name), minimum=1)
+        head_size("GPTConfig", self.dim, self.heads)
+        checks.number("GPTConfig", "dropout", self.dropout, minimum=0, below=1)
+
+
+class _SelfAttention(nn.Module):
+    def __init__(self, config: GPTConfig, **place: Any) -> None:
+        self.heads = config.heads
+        self.c_attn = nn.Linear(config.dim, 3 * config.dim, **place)
+        self.c_proj = nn.Linear(config.dim, config.dim, **place)
+
+    def forward(self, x: Tensor) -> Any:
+        batch, tokens, dim = x.shape
+        qkv = self.c_attn(x).reshape(batch, tokens, 3 * self.heads, dim // self.heads)
+        return self.c_proj(attention(*split(qkv, 3, axis=2), mask="causal").reshape(x.shape))
+
+
+class _MLP(nn.Module):
+    def __init__(self, config: GPTConfig, **place: Any) -> None:
+        self.c_fc = nn.Linear(config.dim, 4 * config.dim, **place)
+        self.c_proj = nn.Linear(4 * config.dim, config.dim, **place)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.c_proj(gelu(self.c_fc(x), approximate="tanh"))
+
+
+class _Block(nn.Module):
+    def __init__(self, config: GPTConfig, **place: Any) -> None:
+        self.ln_1 = nn.LayerNorm(config.dim, **place)
+        self.attn = _SelfAttention(config, **place)
+        self.ln_2 = nn.LayerNorm(config.dim, **place)
+        self.mlp = _MLP(config, **place)
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor) -> Any:
+        x = x + self.drop(self.attn(self.ln_1(x)))
+        return x + self.drop(self.mlp(self.ln_2(x)))
+
+
+class GPT(nn.Module):
+    """Learned positions, pre-norm blocks with tanh GELU, and an output tied to the embedding."""
+
+    def __init__(self, config: GPTConfig, *, device: Device | None = None, dtype: Any = None):
+        place = {"device": device, "dtype": dtype}
+        self.config = config
+        self.wte = nn.Embedding(config.vocab_size, config.dim, **place)
+        self.wpe = nn.Embedding(config.context, config.dim, **place)
+        self.drop = nn.Dropout(config.dropout)
+        self.h = nn.ModuleList(_Block(config, **place) for _ in range(config.layers))
+        self.ln_f = nn.LayerNorm(config.dim, **place)
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias"):
+                copy_into(parameter, 0.0)
+            elif parameter.ndim == 2:
+                # As in GPT-2: smaller where a layer adds to the residual stream.
+                residual = (2 * config.layers) ** -0.5 if "c_proj" in name else 1
+                fill_normal(parameter, 0.02 * residual)
+
+    def forward(self, ids: Any) -> Tensor:
+        """Logits [B, T, vocab_size] for the token after each of `ids` [B, T]."""
+        x = self.wte(ids)
+        if x.ndim != 3 or x.shape[1] > self.config.context:
+            raise ShapeError(
+                f"GPT: ids must be [B, T] with T at most {self.config.context}, got {x.shape[:-1]}"
+            )
+        positions = self.wpe.weight
+        x = self.drop(x + (positions if x.shape[1] == len(positions) else positions[: x.shape[1]]))
+        for block in self.h:
+            x = block(x)
+        return linear(self.ln_f(x), self.wte.weight)

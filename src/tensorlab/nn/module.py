@@ -1,0 +1,240 @@
+"""Module, Parameter and the containers."""
+
+from __future__ import annotations
+
+import reprlib
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self, overload
+
+from tensorlab.backends.registry import Device, get_backend
+from tensorlab.core import dtypes
+from tensorlab.core.errors import DTypeError, FormatError, ShapeError, UnsupportedError
+from tensorlab.engine.formula import as_type, copy_into
+from tensorlab.engine.tensor import Tensor
+from tensorlab.ops.transfer import as_array, host_array, tensor, upload
+
+
+class Parameter(Tensor):
+    """A tensor that a module trains. It shares the memory of a Tensor, and copies other data."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        self._become(data if isinstance(data, Tensor) else tensor(data), tracked=False)
+        self.requires_grad = requires_grad
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """A layer or model. Parameters and modules that are assigned as attributes belong to it."""
+
+    training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise UnsupportedError(f"{type(self).__name__} has no forward method")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def register_buffer(self, name: str, value: Tensor) -> None:
+        """Keep a tensor that is saved and moved with the module, but not trained."""
+        self.__dict__.setdefault("_buffer_names", set()).add(name)
+        setattr(self, name, value)
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        """Attributes by name. Plain lists, tuples and dicts are looked into, so none is missed."""
+        pending = list(reversed(vars(self).items()))
+        while pending:
+            name, value = pending.pop()
+            if isinstance(value, (list, tuple, dict)):
+                items = value.items() if isinstance(value, dict) else enumerate(value)
+                members = [item for item in items if isinstance(item[1], (Module, Parameter))]
+                pending += [(f"{name}.{key}", member) for key, member in reversed(members)]
+            else:
+                yield name, value
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        return ((name, value) for name, value in self._members() if isinstance(value, Module))
+
+    def children(self) -> Iterator[Module]:
+        return (child for _, child in self.named_children())
+
+    def _walk(self, prefix: str = "", above: tuple[Module, ...] = ()) -> Iterator[tuple[str, Any]]:
+        """Every module, parameter and buffer below this one, under each name that it has."""
+        buffers = self.__dict__.get("_buffer_names", ())
+        for name, value in self._members():
+            if isinstance(value, Parameter) or (name in buffers and value is not None):
+                yield prefix + name, value
+            elif isinstance(value, Module) and value is not self and value not in above:
+                yield prefix + name, value
+                yield from value._walk(f"{prefix}{name}.", (*above, self))
+
+    def _distinct(self, kind: type) -> Iterator[tuple[str, Any]]:
+        seen = set()
+        for name, value in self._walk():
+            if isinstance(value, kind) and id(value) not in seen:
+                seen.add(id(value))
+                yield name, value
+
+    def named_modules(self) -> Iterator[tuple[str, Module]]:
+        """This module, named "", and all below it, once each."""
+        yield "", self
+        yield from self._distinct(Module)
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once; a tied one under its first name."""
+        return self._distinct(Parameter)
+
+    def parameters(self) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters())
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Parameters and buffers under all their names. These are views, not copies."""
+        return {name: x.detach() for name, x in self._walk() if isinstance(x, Tensor)}
+
+    def load_state_dict(self, state: Mapping[str, Any], *, strict: bool = True) -> IncompatibleKeys:
+        """Copy in tensors or NumPy arrays. One name of a tied weight is enough.
+
+        Everything is checked before anything changes.
+        """
+        op = "load_state_dict"
+        own = {name: x for name, x in self._walk() if isinstance(x, Tensor)}
+        given = {id(own[name]): name for name in state if name in own}
+        keys = IncompatibleKeys(
+            [name for name, x in own.items() if id(x) not in given],
+            [name for name in state if name not in own],
+        )
+        if strict and any(keys):
+            listed = zip(("missing", "unexpected"), keys, strict=True)
+            raise FormatError(
+                f"{op}: " + "; ".join(f"{what} {names}" for what, names in listed if names)
+            )
+        values = {}
+        for name in given.values():
+            value = state[name]
+            value = values[name] = (
+                value if isinstance(value, Tensor) else as_array(f"{op}: {name}", value)
+            )
+            if value.shape != own[name].shape:
+                raise ShapeError(f"{op}: {name} must be {own[name].shape}, got {value.shape}")
+        memory = {x._buffer for x in own.values()}
+        for name, value in values.items():
+            if isinstance(value, Tensor) and value._buffer in memory:
+                values[name] = value.detach().copy()  # it may be overwritten before its turn
+        for name, value in values.items():
+            target = own[name]
+            if not isinstance(value, Tensor):
+                value = upload(target.device, host_array(op, value, target.dtype))
+            copy_into(target, value.detach().to(target.device))
+        return keys
+
+    def to(self, device: Device | None = None, *, dtype: Any = None) -> Self:
+        """Move parameters and buffers in place, and convert the float ones to `dtype`."""
+        backend = None if device is None else get_backend(device)
+        stored = None if dtype is None else dtypes.as_dtype("to", dtype)
+        if stored is not None and stored not in dtypes.FLOATS:
+            raise DTypeError(f"to: dtype must be a float type, not {stored.name}")
+
+        def moved(x: Tensor) -> Tensor:
+            x = x.detach().to(backend or x.device)
+            return x if stored is None or x.dtype not in dtypes.FLOATS else as_type(x, stored)
+
+        # Copy first, so that running out of memory leaves the module whole where it was.
+        tensors = [x for _, x in self._distinct(Tensor)]
+        copies = [(moved(x), None if x.grad is None else moved(x.grad)) for x in tensors]
+        for x, (data, grad) in zip(tensors, copies, strict=True):
+            x._become(data, tracked=x.requires_grad)
+            x.grad = grad
+        return self
+
+    def train(self, mode: bool = True) -> Self:
+        for module in self.modules():
+            module.training = mode
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def zero_grad(self) -> None:
+        for parameter in self.parameters():
+            parameter.grad = None
+
+    def requires_grad_(self, value: bool = True) -> Self:
+        """Freeze or unfreeze every parameter."""
+        for parameter in self.parameters():
+            parameter.requires_grad = value
+        return self
+
+    def extra_repr(self) -> str:
+        """The settings to show in `repr`."""
+        return ""
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        children = "".join(f"({name}): {child!r}\n" for name, child in self.named_children())
+        inside = f"\n{textwrap.indent(children, '  ')}" if children else ""
+        return f"{type(self).__name__}({self.extra_repr()}{inside})"
+
+
+class ModuleList(Module):
+    """Modules in order, named by their positions."""
+
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        self._items: list[Module] = []
+        self.extend(modules)
+
+    def _members(self) -> Iterator[tuple[str, Any]]:
+        return ((name.removeprefix("_items."), value) for name, value in super()._members())
+
+    def _checked(self, module: Any) -> Module:
+        if not isinstance(module, Module):
+            raise DTypeError(f"{type(self).__name__} holds modules, not {type(module).__name__}")
+        return module
+
+    def append(self, module: Module) -> Self:
+        self._items.append(self._checked(module))
+        return self
+
+    def extend(self, modules: Iterable[Module]) -> Self:
+        self._items += [self._checked(module) for module in modules]
+        return self
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[Module]:
+        return iter(self._items)
+
+    @overload
+    def __getitem__(self, index: int) -> Module: ...
+    @overload
+    def __getitem__(self, index: slice) -> ModuleList: ...
+    def __getitem__(self, index: int | slice) -> Module:
+        if not isinstance(index, slice):
+            return self._items[index]
+        return (Sequential() if isinstance(self, Sequential) else ModuleList()).extend(
+            self._items[index]
+        )
+
+    def __setitem__(self, index: int, module: Module) -> None:
+        self._items[index] = self._checked(module)
+
+
+class Sequential(ModuleList):
+    """Applies its modules one after another."""
+
+    def __init__(self, *modules: Module) -> None:
+        super().__init__(modules)
+
+    def forward(self, x: Any) -> Any:
+        for module in self._items:
+            x = module(x)
+        return x

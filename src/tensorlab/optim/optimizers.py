@@ -1,0 +1,236 @@
+"""SGD and AdamW. A step is one launch for each group of parameters, and waits for nothing."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+from tensorlab.backends.kernels import StepScalars
+from tensorlab.core import checks, dtypes
+from tensorlab.core.errors import AutogradError, DTypeError, FormatError, InvalidValueError
+from tensorlab.engine.tensor import Tensor, check_float
+from tensorlab.ops.creation import filled
+from tensorlab.ops.optimizer import MOMENTS, adamw_scalars, optimizer_step, sum_squares
+from tensorlab.ops.transfer import tensor
+from tensorlab.ops.writes import apart, check_writable
+
+Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
+_Group: TypeAlias = dict[str, Any]
+
+
+class Optimizer(ABC):
+    """Parameter groups, state and clipping.
+
+    `param_groups` is a list of dicts, whose settings may be changed between steps. With
+    `max_grad_norm`, gradients are scaled to that global norm on the device, and a step whose norm
+    is not finite changes no parameter or moment.
+    """
+
+    _moment_names: tuple[str, ...]
+
+    def __init__(self, params: Params, defaults: _Group, max_grad_norm: float | None) -> None:
+        self._name = type(self).__name__
+        if max_grad_norm is not None:
+            max_grad_norm = checks.number(self._name, "max_grad_norm", max_grad_norm, above=0)
+        self.max_grad_norm = max_grad_norm
+        self.defaults = defaults
+        self.param_groups: list[_Group] = []
+        self.state: dict[Tensor, dict[str, Any]] = {}  # "step" and the moments of each parameter
+        if isinstance(params, Tensor) or not isinstance(params, Iterable):
+            raise DTypeError(f"{self._name}: params must be a list, such as model.parameters()")
+        items: list[Any] = list(params)
+        if not items:
+            raise InvalidValueError(f"{self._name}: there are no parameters to train")
+        for group in items if isinstance(items[0], dict) else [{"params": items}]:
+            self.add_param_group(group)
+
+    @abstractmethod
+    def _kind(self, group: _Group) -> str:
+        """The kind of update, a key of MOMENTS."""
+
+    @abstractmethod
+    def _scalars(self, group: _Group, step: int) -> StepScalars:
+        """The group's settings, checked, for its `step`-th update."""
+
+    def _setting(self, group: _Group, name: str, **bounds: float) -> float:
+        return checks.number(self._name, name, group[name], **bounds)
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Train more parameters, with their own settings. A parameter listed twice steps once."""
+        if "params" not in group:
+            raise InvalidValueError(f"{self._name}: a parameter group needs 'params'")
+        given = group["params"]
+        listed = [given] if isinstance(given, Tensor) else given
+        params = list(dict.fromkeys(check_float(self._name, "a parameter", x) for x in listed))
+        for x in params:
+            if x._source is not None:
+                raise AutogradError(
+                    f"{self._name}: a parameter must be a leaf, not a computed tensor"
+                )
+            check_writable(self._name, x.detach())
+        known = set(self._parameters())
+        added = {**self.defaults, **group, "params": [x for x in params if x not in known]}
+        self._scalars(added, 1)
+        self.param_groups.append(added)
+
+    def _parameters(self) -> list[Tensor]:
+        return [x for group in self.param_groups for x in group["params"]]
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop every parameter's gradient, or fill it with zeros."""
+        for x in self._parameters():
+            if set_to_none:
+                x._grad = None
+            elif x._grad is not None:
+                x._grad.fill_(0)
+
+    def step(self) -> None:
+        """Update every parameter that has a gradient."""
+        batches = self._batches()
+        total = None
+        if batches and self.max_grad_norm is not None:
+            total = sum_squares([_gradient(x) for _, params in batches for x in params])
+        for group, params in batches:
+            kind = self._kind(group)
+            names = self._moment_names[: MOMENTS[kind]]
+            moments = [self.state[x][name] for name in names for x in params]
+            gradients = [_gradient(x) for x in params]
+            optimizer_step(
+                kind, gradients, [*params, *moments], total, self._advance(group, params)
+            )
+
+    def _batches(self) -> list[tuple[_Group, list[Tensor]]]:
+        """The parameters to update, by group and step count, with their state made ready."""
+        batches: list[tuple[_Group, list[Tensor]]] = []
+        for group in self.param_groups:
+            self._scalars(group, 1)  # a bad setting raises before anything has changed
+            names = self._moment_names[: MOMENTS[self._kind(group)]]
+            alike: dict[Any, list[Tensor]] = {}
+            for x in group["params"]:
+                if x._grad is not None:
+                    state = self.state.setdefault(x, {"step": 0})
+                    for name in names:
+                        self._prepare(state, name, x)
+                    key = state["step"], x._buffer.backend, x._layout.dtype == dtypes.float64
+                    alike.setdefault(key, []).append(x)
+            batches += [(group, params) for params in alike.values()]
+        return batches
+
+    def _prepare(self, state: dict[str, Any], name: str, x: Tensor) -> None:
+        moment = state.get(name)
+        if moment is None:
+            state[name] = filled(x.device, dtypes.compute_type(x.dtype), x.shape, 0.0)
+        elif moment._buffer.backend is not x._buffer.backend:  # the model was moved
+            state[name] = moment.to(x.device)
+
+    def _advance(self, group: _Group, params: list[Tensor]) -> StepScalars:
+        for x in params:
+            self.state[x]["step"] += 1
+        scalars = self._scalars(group, self.state[params[0]]["step"])
+        return scalars._replace(max_norm=self.max_grad_norm or 0.0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Settings and state, with parameters numbered in order. Moments are views, not copies."""
+        numbers = {x: number for number, x in enumerate(self._parameters())}
+        return {
+            "state": {numbers[x]: dict(state) for x, state in self.state.items()},
+            "param_groups": [
+                {**group, "params": [numbers[x] for x in group["params"]]}
+                for group in self.param_groups
+            ],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore a `state_dict`, whose moments may be NumPy arrays. It is checked first."""
+        op, params = f"{self._name}.load_state_dict", self._parameters()
+        try:
+            groups = [
+                {**saved, "params": own["params"]}
+                for own, saved in zip(self.param_groups, state["param_groups"], strict=True)
+                if len(saved["params"]) == len(own["params"])
+            ]
+            if len(groups) != len(self.param_groups):
+                raise ValueError("a group has another number of parameters")
+            for group in groups:
+                self._scalars(group, 1)
+            restored = {
+                params[int(number)]: self._restored(params[int(number)], saved)
+                for number, saved in state["state"].items()
+            }
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            raise FormatError(
+                f"{op}: this is not the state of this optimizer ({type(error).__name__}: {error})"
+            ) from error
+        for own, group in zip(self.param_groups, groups, strict=True):
+            own.update(group)
+        self.state = restored
+
+    def _restored(self, x: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
+        state: dict[str, Any] = {"step": checks.size(self._name, "step", int(saved["step"]))}
+        for name in saved.keys() - {"step"}:
+            checks.choice(self._name, "moment", name, self._moment_names)
+            state[name] = tensor(saved[name], dtype=dtypes.compute_type(x.dtype), device=x.device)
+            if state[name].shape != x.shape:
+                raise ValueError(f"{name} is {state[name].shape} for a parameter of {x.shape}")
+        return state
+
+
+def _gradient(x: Tensor) -> Tensor:
+    assert x._grad is not None
+    return apart(x._grad, x)
+
+
+class SGD(Optimizer):
+    """Gradient descent with optional momentum. Weight decay is added to the gradient."""
+
+    _moment_names = ("momentum_buffer",)
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        *,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(params, defaults, max_grad_norm)
+
+    def _kind(self, group: _Group) -> str:
+        return "momentum" if group["momentum"] else "sgd"
+
+    def _scalars(self, group: _Group, step: int) -> StepScalars:
+        return StepScalars(
+            lr=self._setting(group, "lr", minimum=0),
+            l2=self._setting(group, "weight_decay", minimum=0),
+            beta1=self._setting(group, "momentum", minimum=0),
+        )
+
+
+class AdamW(Optimizer):
+    """Adam with decoupled weight decay. The moments of half parameters are float32."""
+
+    _moment_names = ("exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        *,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults, max_grad_norm)
+
+    def _kind(self, group: _Group) -> str:
+        return "adamw"
+
+    def _scalars(self, group: _Group, step: int) -> StepScalars:
+        return adamw_scalars(
+            self._name, group["lr"], group["betas"], group["eps"], group["weight_decay"], step
+        )

@@ -1,0 +1,1 @@
+"""Checks for tensors, gradients and whole backends."""

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from support import BACKENDS, open_backend
+
+import tensorlab as tl
+
+# Tests name their devices, so the result must not depend on the user's settings or GPU.
+os.environ["TENSORLAB_BACKEND"] = "cpu"
+os.environ.pop("TENSORLAB_STRICT", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the builds and device proofs")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        for item in items:
+            if item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    tl.manual_seed(0)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Each backend in turn, as the default. It is shared, so compare changes of its counters."""
+    with tl.use_backend(open_backend(request.param)) as device:
+        yield device
