@@ -1,5 +1,6 @@
 """Layers and containers."""
 
+from tensorlab.nn.blocks import DiTBlock, MoBABlock
 from tensorlab.nn.layers import (
     GELU,
     Dropout,
@@ -19,11 +20,13 @@ from tensorlab.nn.module import Module, ModuleList, Parameter, Sequential
 
 __all__ = [
     "GELU",
+    "DiTBlock",
     "Dropout",
     "Embedding",
     "Identity",
     "LayerNorm",
     "Linear",
+    "MoBABlock",
     "Module",
     "ModuleList",
     "MultiHeadAttention",

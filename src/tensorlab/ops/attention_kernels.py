@@ -51,7 +51,7 @@ def _stacked(x: Tensor, kv_heads: int) -> Tensor:
     return reshaped(x, (batch, kv_heads, heads // kv_heads * rows, width))
 
 
-def _by_head(x: Tensor) -> Tensor:
+def by_head(x: Tensor) -> Tensor:
     """[B, T, H, D] as [B, H, T, D], or back."""
     return permuted(x, (0, 2, 1, 3))
 
@@ -65,7 +65,7 @@ def _visible(attrs: Attention, masks: Masks, query: Tensor, key: Tensor, rows: s
     if masks.keep is not None:
         seen = seen & masks.keep[:, :, rows, : key.size]
     if masks.chosen is not None:
-        chosen, chunk = _by_head(masks.chosen[:, rows]), key // attrs.chunk
+        chosen, chunk = by_head(masks.chosen[:, rows]), key // attrs.chunk
         near = chunk == query // attrs.chunk
         for rank in range(chosen.shape[3]):
             near = near | (chunk == chosen[..., rank : rank + 1])
@@ -74,7 +74,7 @@ def _visible(attrs: Attention, masks: Masks, query: Tensor, key: Tensor, rows: s
 
 
 def _blocks(call: Call) -> Iterator[_Block]:
-    q, k, v = (_by_head(x) for x in call.inputs[:3])
+    q, k, v = (by_head(x) for x in call.inputs[:3])
     masks, attrs = Masks(*call.inputs[3:7]), call.attrs
     (batch, heads, queries, _), (_, kv_heads, keys, _) = q.shape, k.shape
     query, key = counting(q.device, (queries, 1)), counting(q.device, (keys,))
@@ -119,7 +119,7 @@ def _decompose(call: Call) -> Operands:
     for block in _blocks(call):
         block_lse = _NO_KEY_IS_INFINITE(logsumexp(block.scores, -1, keepdims=True))
         mixed = _stacked(_weights(block.scores, block_lse), kv_heads) @ block.v
-        target = _by_head(out)[:, :, block.rows]
+        target = by_head(out)[:, :, block.rows]
         copy_into(target, reshaped(mixed, target.shape))
         copy_into(lse[:, :, block.rows, None], block_lse)
     return out, lse
@@ -129,22 +129,22 @@ def _decompose_backward(call: Call) -> Operands:
     assert call.out is not None
     q, k, *_, lse, dout = call.inputs
     dq, dscores, kv_heads = call.out[0], call.out[3], k.shape[2]
-    dk, dv = (filled(q.device, lse.dtype, _by_head(k).shape, 0) for _ in range(2))
+    dk, dv = (filled(q.device, lse.dtype, by_head(k).shape, 0) for _ in range(2))
     if dscores is not None:
         copy_into(dscores, 0)
     for block in _blocks(call):
         weights = _stacked(_weights(block.scores, lse[:, :, block.rows, None]), kv_heads)
-        block_dout = _stacked(widened(_by_head(dout)[:, :, block.rows]), kv_heads)
+        block_dout = _stacked(widened(by_head(dout)[:, :, block.rows]), kv_heads)
         dweights = block_dout @ block.v.mT
         ds = weights * (dweights - (weights * dweights).sum(-1, keepdims=True))
         if dscores is not None:
             copy_into(dscores[:, :, block.rows, block.cols], reshaped(ds, block.scores.shape))
         ds = ds * call.scalars[0]
-        target = _by_head(dq)[:, :, block.rows]
+        target = by_head(dq)[:, :, block.rows]
         copy_into(target, reshaped(ds @ block.k, target.shape))
         dk[:, :, block.cols] += ds.mT @ block.q
         dv[:, :, block.cols] += weights.mT @ block_dout
-    return dq, _by_head(dk), _by_head(dv), dscores
+    return dq, by_head(dk), by_head(dv), dscores
 
 
 ATTENTION = Op("attention", _infer, _decompose)

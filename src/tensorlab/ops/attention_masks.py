@@ -15,7 +15,7 @@ from tensorlab.core.expr import Expr
 from tensorlab.engine.formula import Formula, Int32
 from tensorlab.engine.tensor import Tensor, empty
 from tensorlab.ops.creation import counting, filled
-from tensorlab.ops.elementwise import clip
+from tensorlab.ops.elementwise import where
 from tensorlab.ops.gather import check_on_device, index_tensor, scatter_add, take
 from tensorlab.ops.transfer import as_array, upload
 
@@ -52,7 +52,7 @@ def _checked(values: Any, ok: Any, problem: str, backend: Backend) -> Tensor:
     """`values` on the device. A fault raises at once on the host, else by the next wait."""
     if isinstance(values, Tensor):
         check_on_device(ok, f"attention: {problem}")
-        return values
+        return where(ok, values, 0)  # until then, kernels still get spans in order and in range
     if not ok.all():
         shown = np.array2string(values, separator=", ", threshold=16)
         raise ShapeError(f"attention: {problem}, got {shown}")
@@ -65,7 +65,7 @@ def _boundaries(name: str, values: Any, total: int, backend: Backend) -> Tensor:
     if cuts.size == 0:
         raise ShapeError(f"attention: {problem}, but is empty")
     ok = (cuts[:1] == 0) & (cuts[-1:] == total) & (cuts[1:] >= cuts[:-1]).all()
-    return clip(_checked(cuts, ok, problem, backend), 0, total)
+    return _checked(cuts, ok, problem, backend)
 
 
 def _lengths(values: Any, count: int, room: Any, backend: Backend) -> Tensor:
@@ -75,7 +75,7 @@ def _lengths(values: Any, count: int, room: Any, backend: Backend) -> Tensor:
     problem = "kv_lengths must lie between 0 and the number of keys"
     if isinstance(room, Tensor) and not isinstance(lengths, Tensor):
         lengths = _checked(lengths, (lengths >= 0) & (lengths < 2**31), problem, backend)
-    return clip(_checked(lengths, (lengths >= 0) & (lengths <= room), problem, backend), 0, room)
+    return _checked(lengths, (lengths >= 0) & (lengths <= room), problem, backend)
 
 
 def padded(backend: Backend, batch: int, queries: int, keys: int, kv_lengths: Any) -> Sequences:
