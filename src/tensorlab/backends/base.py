@@ -5,14 +5,16 @@ from __future__ import annotations
 import gc
 import os
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from tensorlab.backends.batch import Batch, launch_counts
+from tensorlab.backends.batch import Batch
 from tensorlab.backends.kernels import Kernel, Launch, Request
 from tensorlab.backends.memory import Buffer, Pool, size_class
 from tensorlab.backends.observers import Event, attached, notify
@@ -20,6 +22,12 @@ from tensorlab.core import dtypes
 from tensorlab.core.dtypes import Array, DType
 from tensorlab.core.errors import DeviceError, OutOfMemoryError, UnsupportedError
 from tensorlab.core.stats import COUNTERS, RuntimeStats, format_bytes
+
+#: Raised when a change here or in `kernels` would break a backend written for the last one.
+CONTRACT_VERSION = 1
+
+FORKED = "this device was opened before fork and cannot be used in the child"
+USE_SPAWN = "start processes with multiprocessing's 'spawn' method"
 
 
 class _Issued(threading.local):
@@ -33,6 +41,8 @@ class Backend(ABC):
     nothing. Work runs in the order in which it was queued, whichever thread queued it.
     """
 
+    #: The version of this contract that the subclass was written for.
+    contract_version = 1
     #: Element types that the device can store.
     dtypes: frozenset[DType] = frozenset(dtypes.ALL)
     #: Whether a CPU stands in for the device. `auto` never picks such a one.
@@ -51,7 +61,9 @@ class Backend(ABC):
         self._pool = Pool()
         self._counts = dict.fromkeys(COUNTERS, 0)
         self._lock = threading.RLock()  # reentrant: a garbage collection may release buffers
+        self._returned: deque[tuple[Any, int, int]] = deque()  # released while the lock was held
         self._issued = _Issued()
+        self._proven = False  # whether the registry has run its first kernel
         self._plans: dict[Any, Any] = {}  # the engine's cache of checks and kernels
         self._failure: str | None = None
         _instances.add(self)
@@ -97,11 +109,13 @@ class Backend(ABC):
     def stats(self) -> RuntimeStats:
         """The counters as they stand."""
         with self._lock:
+            self._take_back()
             return RuntimeStats(**self._counts)
 
     def reset_stats(self) -> None:
         """Zero the counters, except the two `live_` ones; the peak restarts from `live_bytes`."""
         with self._lock:
+            self._take_back()
             for name in COUNTERS:
                 if not name.startswith("live_"):
                     self._counts[name] = 0
@@ -110,17 +124,19 @@ class Backend(ABC):
     def synchronize(self) -> None:
         """Wait until the device has finished all queued work."""
         self._check_usable()
+        began = time.perf_counter()
         counted, self._issued.work = self._issued.work, False
         try:
             self.wait()
         finally:
             if counted:
-                self._count("wait", {"synchronizations": 1})
+                self._count("wait", {"synchronizations": 1}, None, began)
 
     def empty_cache(self) -> None:
         """Return the pool's unused memory to the driver."""
         self._check_usable()
         with self._lock:
+            self._take_back()
             self._pool.empty(self)
 
     def __repr__(self) -> str:
@@ -141,6 +157,8 @@ class Backend(ABC):
         capacity = size_class(nbytes)
         counts, pool = self._counts, self._pool
         with self._lock:
+            if self._returned:
+                self._take_back()
             if pool.limit is not None and counts["live_bytes"] + nbytes > pool.limit:
                 self._make_room(nbytes, pool.limit)
             block = pool.take(capacity)
@@ -163,6 +181,7 @@ class Backend(ABC):
 
     def _make_room(self, nbytes: int, limit: int) -> None:
         gc.collect()  # tensors in reference cycles may be all that is in the way
+        self._take_back()
         used = self._counts["live_bytes"]
         if used + nbytes > limit:
             raise OutOfMemoryError(
@@ -171,28 +190,51 @@ class Backend(ABC):
             )
 
     def _release(self, buffer: Buffer) -> None:
-        with self._lock:
-            self._pool.give(buffer.block, buffer.capacity)
-            self._counts["live_buffers"] -= 1
-            self._counts["live_bytes"] -= buffer.nbytes
+        # This never waits for the lock. A garbage collection can get here while the thread holds
+        # another backend's, and two such threads would wait for each other.
+        if self._lock.acquire(False):
+            try:
+                self._pool.give(buffer.block, buffer.capacity)
+                self._counts["live_buffers"] -= 1
+                self._counts["live_bytes"] -= buffer.nbytes
+            finally:
+                self._lock.release()
+        else:
+            self._returned.append((buffer.block, buffer.capacity, buffer.nbytes))
         if attached is not None and attached.observers:  # None while the interpreter exits
-            notify(Event("release", self, {"live_buffers": -1, "live_bytes": -buffer.nbytes}))
+            changes = {"live_buffers": -1, "live_bytes": -buffer.nbytes}
+            notify(Event("release", self, changes, buffer))
+
+    def _take_back(self) -> None:
+        """Finish the releases that found the lock held. The caller holds it."""
+        while self._returned:
+            block, capacity, nbytes = self._returned.popleft()
+            self._pool.give(block, capacity)
+            self._counts["live_buffers"] -= 1
+            self._counts["live_bytes"] -= nbytes
 
     def _upload(self, buffer: Buffer, offset: int, array: Array) -> None:
         """Copy a C-contiguous `array` to element `offset` of `buffer`."""
         self._check_usable()
+        began = time.perf_counter()
         if array.size:
             self.write_block(buffer.block, offset * array.itemsize, _as_bytes(array))
         changes = {"host_to_device_transfers": 1, "host_to_device_bytes": array.nbytes}
-        self._count("upload", changes, array)
+        self._count("upload", changes, array, began)
 
     def _download(self, buffer: Buffer, offset: int, out: Array) -> None:
         """Wait, then fill a C-contiguous `out` from element `offset` of `buffer`."""
-        self.synchronize()
-        if out.size:
-            self.read_block(buffer.block, offset * out.itemsize, _as_bytes(out))
-        changes = {"device_to_host_transfers": 1, "device_to_host_bytes": out.nbytes}
-        self._count("download", changes, out)
+        self._check_usable()
+        began = time.perf_counter()
+        changes = {"synchronizations": int(self._issued.work)}
+        self._issued.work = False
+        try:
+            self.wait()
+            if out.size:
+                self.read_block(buffer.block, offset * out.itemsize, _as_bytes(out))
+            changes |= {"device_to_host_transfers": 1, "device_to_host_bytes": out.nbytes}
+        finally:  # a wait that reports a bad index has happened too
+            self._count("download", changes, out, began)
 
     def _submit(self, launch: Launch) -> None:
         if self._failure is not None:
@@ -208,14 +250,24 @@ class Backend(ABC):
                 self._counts["kernel_launches"] += kernel.launches
                 self._counts["vendor_gemm_launches"] += kernel.vendor_gemms
             if observers:
-                notify(Event("launch", self, launch_counts([launch]), launch))
+                changes = {
+                    "kernel_launches": kernel.launches,
+                    "vendor_gemm_launches": kernel.vendor_gemms,
+                }
+                notify(Event("launch", self, changes, launch))
 
-    def _replay(self, batch: Batch) -> None:
+    def _replay(self, batch: Batch, origins: Sequence[Any] | None = None) -> None:
+        """Run `batch`. `origins` says who first asked for each of its launches."""
         self._check_usable()
         self._issued.work = True
         if attached.observers:  # they are told of each launch
-            for launch in batch.launches:
-                self._submit(launch)
+            outer = attached.replayed
+            try:
+                for position, launch in enumerate(batch.launches):
+                    attached.replayed = None if origins is None else origins[position]
+                    self._submit(launch)
+            finally:
+                attached.replayed = outer
             return
         try:
             batch.run()
@@ -225,12 +277,14 @@ class Backend(ABC):
     def _count_fallback(self) -> None:
         self._count("fallback", {"host_fallbacks": 1})
 
-    def _count(self, kind: Any, changes: dict[str, int], subject: Any = None) -> None:
+    def _count(
+        self, kind: Any, changes: dict[str, int], subject: Any = None, began: float | None = None
+    ) -> None:
         with self._lock:
             for name, amount in changes.items():
                 self._counts[name] += amount
         if attached.observers:
-            notify(Event(kind, self, changes, subject))
+            notify(Event(kind, self, changes, subject, began))
 
     def _check_dtype(self, op: str, dtype: DType) -> None:
         if dtype not in self.dtypes:
@@ -258,10 +312,7 @@ def _after_fork() -> None:
     for backend in _instances:
         backend._lock = threading.RLock()  # another thread may have held it, and is gone
         if not backend.survives_fork:
-            backend._fail(
-                "this device was opened before fork and cannot be used in the child; "
-                "start processes with multiprocessing's 'spawn' method"
-            )
+            backend._fail(f"{FORKED}; {USE_SPAWN}")
 
 
 if hasattr(os, "register_at_fork"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,9 @@ _FREELY_CACHED = 256 * 2**20
 class Buffer:
     """Device memory that tensors share. It returns to the pool with its last reference."""
 
-    __slots__ = ("__weakref__", "backend", "block", "capacity", "deferred", "nbytes", "version")
+    __slots__ = (
+        "__weakref__", "backend", "block", "capacity", "deferred", "nbytes", "origin", "version",
+    )  # fmt: skip
 
     def __init__(self, backend: Backend, block: Any, nbytes: int, capacity: int) -> None:
         self.backend = backend
@@ -27,6 +30,7 @@ class Buffer:
         self.capacity = capacity
         self.version = 0  # bumped by each write, so that saved values and copies can be checked
         self.deferred: Callable[[Buffer], None] | None = None  # host writes not yet uploaded
+        self.origin: Any = None  # who allocated it, if a profile or budget was watching
 
     def flush(self) -> None:
         """Upload the writes that are waiting on the host."""
@@ -84,6 +88,7 @@ class Pool:
         try:
             block = backend.allocate_block(capacity)
         except MemoryError:
+            gc.collect()  # tensors in reference cycles may be all that is in the way
             self.empty(backend)
             try:
                 block = backend.allocate_block(capacity)

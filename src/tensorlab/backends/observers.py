@@ -18,7 +18,8 @@ class Event(NamedTuple):
     kind: Literal["allocate", "release", "upload", "download", "launch", "wait", "fallback"]
     backend: Backend
     changes: Mapping[str, int]  # by the names of RuntimeStats
-    subject: Any = None  # the Buffer allocated, the Launch, or the host array that was copied
+    subject: Any = None  # the Buffer, the Launch, or the host array that was copied
+    began: float | None = None  # of a transfer or wait, by `time.perf_counter`
 
 
 class Observer:
@@ -33,6 +34,8 @@ class Observer:
 
 class _Attached(threading.local):
     observers: tuple[Observer, ...] = ()
+    #: Who first asked for the launch that is being replayed. See `engine.origins`.
+    replayed: Any = None
 
 
 attached = _Attached()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import importlib
 import os
 import re
 import threading
@@ -15,7 +14,8 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tensorlab.backends.base import Backend
+from tensorlab.backends.base import FORKED, USE_SPAWN, Backend
+from tensorlab.backends.factories import GPUS, add, discover, factories
 from tensorlab.backends.kernels import Launch, Request
 from tensorlab.backends.observers import attached
 from tensorlab.core import checks, expr
@@ -55,27 +55,14 @@ class BackendInfo:
 
 
 Device: TypeAlias = Backend | str
-Factory: TypeAlias = Callable[[int], Backend]  # opens the device with the given index
 _Choice: TypeAlias = tuple[str, int]
 
-
-def _built_in(module: str) -> Factory:
-    def factory(index: int) -> Backend:
-        backend: Backend = importlib.import_module(f"{__package__}.{module}").open_device(index)
-        return backend
-
-    return factory
-
-
-_GPUS = ("cuda", "rocm", "metal", "opencl", "webgpu")  # in the order that `auto` tries them
-_factories: dict[str, Factory] = {
-    "cpu": _built_in("cpu"),
-    "numpy": _built_in("numpy_backend"),
-    **{name: _built_in(name) for name in _GPUS},
-}
 _shared: dict[tuple[_Choice, ...], Backend] = {}
 _lock = threading.RLock()
 _default: Backend | None = None
+# Names whose driver has started and would hang in a forked child, and whether each is an emulator.
+_started: dict[str, bool] = {}
+_inherited: dict[str, bool] = {}  # those of them that a parent process started
 
 
 class _Override(threading.local):
@@ -108,12 +95,40 @@ def get_backend(name: Device | None = None) -> Backend:
         return name
     if name is None:
         return _override.backend or _default or _initial_default()
+    return shared_backend(name, strict=False)
+
+
+def shared_backend(name: str, *, strict: bool) -> Backend:
+    """`get_backend` for a name. If `strict`, an unavailable device raises."""
     choices = _parse(name)
     with _lock:
         backend = _shared.get(choices)
-        if backend is None or (backend.fallback_reason and _strict_by_environment()):
-            backend = _shared[choices] = _first_available(choices, _open_shared, strict=False)
+        if backend is None or (backend.fallback_reason and (strict or _strict_by_environment())):
+            backend = _shared[choices] = _first_available(choices, _open_shared, strict)
         return backend
+
+
+def register_backend(name: str, factory: Callable[..., Backend]) -> None:
+    """Make `name` a device. `factory(index)`, or `factory()`, returns a new instance of it.
+
+    Registering a name again replaces it; tensors that exist keep the instance that they have.
+    """
+    with _lock:
+        _forget(add(name, factory))
+
+
+def unregister_backend(name: str) -> None:
+    """Undo `register_backend`."""
+    with _lock:
+        del factories[name]
+        _forget(name)
+
+
+def _forget(name: str) -> None:
+    _started.pop(name, None)
+    for choices in list(_shared):
+        if any(choice[0] == name for choice in choices):
+            del _shared[choices]
 
 
 def set_default_backend(backend: Device) -> None:
@@ -135,7 +150,8 @@ def use_backend(backend: Device) -> Iterator[Backend]:
 def list_backends() -> list[BackendInfo]:
     """Try every backend with a real kernel, and report on each. Never raises."""
     infos = []
-    for name in _factories:
+    discover()
+    for name in list(factories):
         try:
             infos.append(BackendInfo(name, True, _open((name, 0)).device_name, None, None))
         except BackendUnavailableError as error:
@@ -146,9 +162,11 @@ def list_backends() -> list[BackendInfo]:
 def _initial_default() -> Backend:
     global _default
     with _lock:
-        _default = _default or get_backend(
-            os.environ.get("TENSORLAB_BACKEND", "").strip() or "auto"
-        )
+        if _default is None:
+            try:
+                _default = get_backend(os.environ.get("TENSORLAB_BACKEND", "").strip() or "auto")
+            except InvalidValueError as error:
+                raise InvalidValueError(f"$TENSORLAB_BACKEND: {error}") from None
         return _default
 
 
@@ -160,7 +178,9 @@ def _parse(name: str) -> tuple[_Choice, ...]:
     choices = []
     for part in name.lower().split(","):
         base, colon, index = (piece.strip() for piece in part.partition(":"))
-        checks.choice("backend", "name", base, ["auto", *_factories])
+        if base != "auto" and base not in factories:
+            discover()
+            checks.choice("backend", "name", base, ["auto", *factories])
         if colon and (base == "auto" or not re.fullmatch("[0-9]+", index)):
             raise InvalidValueError(f"backend: bad device index in {name!r}; write it as 'cuda:1'")
         choices.append((base, int(index or 0)))
@@ -183,6 +203,8 @@ def _first_available(
         try:
             return _automatic(opener) if choice[0] == "auto" else opener(choice)
         except BackendUnavailableError as error:
+            if choice[0] in _inherited or choice[0] == "auto":  # the device is there
+                raise
             errors.append(error)
     reason = "; ".join(
         f"{_spelling((choice,))}: {error.reason}" if len(choices) > 1 else error.reason
@@ -200,36 +222,44 @@ def _first_available(
 
 
 def _automatic(opener: Callable[..., Backend]) -> Backend:
-    for name in _GPUS:
+    for name in GPUS:
         try:
             return opener((name, 0), real_only=True)
         except BackendUnavailableError:
-            continue
+            if _inherited.get(name) is False:  # a real GPU, which the parent process would use
+                raise
     return opener(("cpu", 0))
 
 
 def _open_shared(choice: _Choice, real_only: bool = False) -> Backend:
     backend = _shared.get((choice,))
-    if backend is None or backend.fallback_reason or (real_only and backend.is_emulator):
+    if backend is None or backend.fallback_reason:
         backend = _shared[choice,] = _open(choice, real_only)
+    elif real_only and backend.is_emulator:
+        raise BackendUnavailableError(f"{backend.device_name} is a software emulator")
     return backend
 
 
 def _open(choice: _Choice, real_only: bool = False) -> Backend:
     """Open a device and prove it with a kernel. Any failure means that it is unavailable."""
     name, index = choice
+    if name in _inherited:
+        raise BackendUnavailableError(f"{name}: {FORKED}", USE_SPAWN)
     try:
-        backend = _factories[name](index)
+        backend = factories[name](index)
+        if not backend.survives_fork:
+            _started[name] = backend.is_emulator
         if real_only and backend.is_emulator:
             raise BackendUnavailableError(f"{backend.device_name} is a software emulator")
-        _prove(backend)
+        if not backend._proven:
+            _prove(backend)
+            backend.requested = _spelling((choice,))
     except BackendUnavailableError:
         raise
     except Exception as error:
         raise BackendUnavailableError(
             f"{type(error).__name__}: {error}", f"reinstall the driver and package behind {name}"
         ) from error
-    backend.requested = _spelling((choice,))
     return backend
 
 
@@ -254,11 +284,13 @@ def _prove(backend: Backend) -> None:
         raise DeviceError(f"the first kernel gave {value[0]} for 21 + 21")
     backend.empty_cache()
     backend.reset_stats()
+    backend._proven = True
 
 
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()
+    _inherited.update(_started)
 
 
 if hasattr(os, "register_at_fork"):
