@@ -16,6 +16,7 @@ from tensorlab.ops.activations import gelu
 from tensorlab.ops.attention import attention
 from tensorlab.ops.joining import split
 from tensorlab.ops.matmul import linear
+from tensorlab.ops.moba import moba_attention
 from tensorlab.ops.random import fill_normal
 
 
@@ -29,24 +30,35 @@ class GPTConfig:
     heads: int
     dim: int
     dropout: float = 0.0  # of the embeddings and of each residual branch
+    attention: str = "dense"  # or "moba", which `chunk_size` and `top_k` apply to
+    chunk_size: int = 64
+    top_k: int = 2
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context", "layers"):
             checks.size("GPTConfig", name, getattr(self, name), minimum=1)
         head_size("GPTConfig", self.dim, self.heads)
         checks.number("GPTConfig", "dropout", self.dropout, minimum=0, below=1)
+        checks.choice("GPTConfig", "attention", self.attention, ("dense", "moba"))
+        checks.size("GPTConfig", "chunk_size", self.chunk_size, minimum=1)
+        checks.whole("GPTConfig", "top_k", self.top_k)
 
 
 class _SelfAttention(nn.Module):
     def __init__(self, config: GPTConfig, **place: Any) -> None:
-        self.heads = config.heads
+        self.config, self.heads = config, config.heads
         self.c_attn = nn.Linear(config.dim, 3 * config.dim, **place)
         self.c_proj = nn.Linear(config.dim, config.dim, **place)
 
     def forward(self, x: Tensor) -> Any:
         batch, tokens, dim = x.shape
         qkv = self.c_attn(x).reshape(batch, tokens, 3 * self.heads, dim // self.heads)
-        return self.c_proj(attention(*split(qkv, 3, axis=2), mask="causal").reshape(x.shape))
+        q, k, v = split(qkv, 3, axis=2)
+        if self.config.attention == "moba":
+            y = moba_attention(q, k, v, chunk_size=self.config.chunk_size, top_k=self.config.top_k)
+        else:
+            y = attention(q, k, v, mask="causal")
+        return self.c_proj(y.reshape(x.shape))
 
 
 class _MLP(nn.Module):

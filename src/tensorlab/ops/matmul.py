@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from functools import lru_cache
 from typing import Any
 
@@ -145,14 +146,30 @@ def pack(weight: Tensor) -> Tensor | None:
     return permuted(reshaped(padded, (rows, padded.shape[1] // width, width)), (1, 0, 2)).copy()
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`x @ weight.T + bias`, with `weight` [out, in] and `bias` [out]."""
+class PackedWeight(ABC):
+    """A weight that is no Tensor and brings its own product."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abstractmethod
+    def _linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        """`linear`, once the shapes are checked."""
+
+
+def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, with `weight` [out, in], plain or quantized, and `bias` [out]."""
     x_shape = check_tensor("linear", "x", x)._layout.shape
-    shape = check_float("linear", "weight", weight)._layout.shape
+    if isinstance(weight, Tensor) or not isinstance(weight, PackedWeight):
+        check_float("linear", "weight", weight)
+    shape = weight.shape
     if len(shape) != 2 or x_shape[-1:] != shape[1:]:
         raise ShapeError(f"linear: x {x_shape} does not fit weight {shape}, which is [out, in]")
     if bias is not None and check_float("linear", "bias", bias)._layout.shape != shape[:1]:
         raise ShapeError(f"linear: bias must be {shape[:1]} for weight {shape}, got {bias.shape}")
+    if not isinstance(weight, Tensor):
+        return weight._linear(x, bias)
     return affine("linear", x, weight, bias, out_in=True)
 
 

@@ -1,0 +1,230 @@
+"""The safetensors format: a header's length, the JSON header, then the tensors' bytes.
+
+The `safetensors` package maps a whole file to read it and wants every tensor on the host to write
+one. Here the host holds one tensor, or some of its rows, at a time.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple, NoReturn, Self
+
+import numpy as np
+
+from tensorlab.backends.registry import Device, get_backend
+from tensorlab.core import dtypes
+from tensorlab.core.dtypes import Array, DType
+from tensorlab.core.errors import DTypeError, FormatError, InvalidValueError, UnsupportedError
+from tensorlab.core.layout import Shape
+from tensorlab.engine.tensor import Tensor
+from tensorlab.io.atomic import PathLike, replacing
+from tensorlab.ops.transfer import host_array, upload
+
+_DTYPES = {
+    "BOOL": dtypes.bool_,
+    "U8": dtypes.uint8,
+    "U32": dtypes.uint32,
+    "I32": dtypes.int32,
+    "I64": dtypes.int64,
+    "F16": dtypes.float16,
+    "BF16": dtypes.bfloat16,
+    "F32": dtypes.float32,
+    "F64": dtypes.float64,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+_METADATA = "__metadata__"
+_MAX_HEADER = 100_000_000  # the format's own limit
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch pickle, which is never loaded",
+    b"\x80\x02": "a pickle, which is never loaded",
+    b"\x80\x04": "a pickle, which is never loaded",
+    b"\x80\x05": "a pickle, which is never loaded",
+    b"GGUF": "a GGUF file",
+    b"\x93NUMPY": "a NumPy file",
+    b"version ": "a Git LFS pointer; run `git lfs pull`",
+}
+
+
+class Entry(NamedTuple):
+    """Where a tensor lies: bytes `start` to `end` after the header."""
+
+    dtype: DType
+    shape: Shape
+    start: int
+    end: int
+
+
+class Reader:
+    """An open file whose header has been checked against its size."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path = os.fspath(path)
+        self._file = open(path, "rb")  # noqa: SIM115 (closed by __exit__)
+        try:
+            size = os.fstat(self._file.fileno()).st_size
+            header = self._header(size)
+            self._data = self._file.tell()
+            self.metadata = self._metadata(header.pop(_METADATA, None))
+            self.entries = {name: self._entry(name, item) for name, item in header.items()}
+            self._check_coverage(size - self._data)
+        except BaseException:
+            self._file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._file.close()
+
+    def read(self, name: str, rows: range | None = None) -> Array:
+        """A tensor on the host, or some rows of its first axis."""
+        dtype, shape, start, _ = self.entries[name]
+        if rows is not None:
+            start += rows.start * math.prod(shape[1:]) * dtype.itemsize
+            shape = (len(rows), *shape[1:])
+        data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+        self._file.seek(self._data + start)
+        if self._file.readinto(data.data) != data.size:
+            self._refuse(f"the file was cut short while {name!r} was read")
+        return (data != 0 if dtype == dtypes.bool_ else data.view(dtype)).reshape(shape)
+
+    def _refuse(self, problem: str) -> NoReturn:
+        raise FormatError(f"{self.path}: {problem}") from None
+
+    def _header(self, size: int) -> dict[str, Any]:
+        first = self._file.read(8)
+        length = int.from_bytes(first, "little")
+        if size < 8:
+            self._refuse(f"{size} bytes are too few for a safetensors file; it is truncated")
+        if length > min(size - 8, _MAX_HEADER):
+            for magic, kind in _OTHER_FORMATS.items():
+                if first.startswith(magic) and length > _MAX_HEADER:
+                    self._refuse(f"this is not a safetensors file but {kind}")
+            self._refuse(
+                f"the header claims {length} bytes in a file of {size}; "
+                "it is truncated, or is not a safetensors file"
+            )
+        try:
+            header = json.loads(self._file.read(length).decode(), object_pairs_hook=_distinct)
+        except (ValueError, RecursionError) as error:
+            self._refuse(f"the safetensors header is corrupt ({error})")
+        if not isinstance(header, dict):
+            self._refuse("the safetensors header is not a JSON object")
+        return header
+
+    def _metadata(self, value: Any) -> dict[str, str]:
+        if value is not None and not _is_metadata(value):
+            self._refuse("the header's metadata must map strings to strings")
+        return dict(value or {})
+
+    def _entry(self, name: str, item: Any) -> Entry:
+        fields = item if isinstance(item, dict) else {}
+        code, shape, offsets = (fields.get(key) for key in ("dtype", "shape", "data_offsets"))
+        if not (isinstance(code, str) and _are_sizes(shape) and _are_sizes(offsets)):
+            self._refuse(f"the header has no valid dtype, shape and data_offsets for {name!r}")
+        if code not in _DTYPES:
+            raise UnsupportedError(
+                f"{self.path}: {name!r} has dtype {code[:20]!r}; tensorlab has {', '.join(_DTYPES)}"
+            )
+        assert shape is not None and offsets is not None
+        dtype = _DTYPES[code]
+        if len(shape) > 32 or math.prod(max(n, 1) for n in shape) >= 2**59:
+            self._refuse(f"the header claims the absurd shape {shape[:33]} for {name!r}")
+        nbytes = math.prod(shape) * dtype.itemsize
+        if len(offsets) != 2 or offsets[1] - offsets[0] != nbytes:
+            self._refuse(
+                f"{name!r} is {code} {shape}, which takes {nbytes} bytes, "
+                f"but the header gives it the offsets {offsets[:3]}"
+            )
+        return Entry(dtype, tuple(shape), *offsets)
+
+    def _check_coverage(self, available: int) -> None:
+        position = 0
+        for name, entry in sorted(self.entries.items(), key=lambda item: item[1][2:]):
+            if entry.start != position:
+                self._refuse(f"{name!r} overlaps another tensor or follows a gap")
+            position = entry.end
+        if position != available:
+            state = "is truncated" if position > available else "has stray bytes at its end"
+            self._refuse(
+                f"the header describes {position} bytes of data but {available} follow; "
+                f"the file {state}"
+            )
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) != len(pairs):
+        raise ValueError("a name occurs twice")
+    return result
+
+
+def _are_sizes(value: Any) -> bool:
+    return isinstance(value, list) and all(type(n) is int and 0 <= n < 2**64 for n in value)
+
+
+def _is_metadata(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(text, str) for pair in value.items() for text in pair
+    )
+
+
+def load(path: PathLike, *, device: Device | None = None) -> dict[str, Tensor]:
+    """The tensors of a safetensors file by name, each with the dtype that it was stored in."""
+    backend = get_backend(device)
+    with Reader(path) as reader:
+        return {name: upload(backend, reader.read(name)) for name in reader.entries}
+
+
+def _storable(name: Any, value: Any) -> Tensor | Array:
+    if not isinstance(name, str) or name == _METADATA:
+        raise InvalidValueError(f"save: a name must be a string other than {_METADATA}: {name!r}")
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, (np.ndarray, np.generic)):
+        kind = type(value).__name__
+        hint = "; use its .tensor" if kind == "Matrix" else ""
+        raise DTypeError(f"save: {name!r} must be a Tensor or a NumPy array, not {kind}{hint}")
+    op = f"save: {name!r}"
+    return host_array(op, value, dtypes.as_dtype(op, value.dtype.newbyteorder("=")))
+
+
+def save(
+    tensors: Mapping[str, Tensor | Array],
+    path: PathLike,
+    *,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Write tensors or NumPy arrays as a safetensors file. A failure leaves the old file whole."""
+    if not isinstance(tensors, Mapping):
+        raise DTypeError(
+            f"save: expected a dict of tensors by name, such as model.state_dict(), "
+            f"not {type(tensors).__name__}"
+        )
+    if metadata is not None and not _is_metadata(metadata):
+        raise DTypeError("save: metadata must map strings to strings")
+    values = {name: _storable(name, value) for name, value in tensors.items()}
+    header: dict[str, Any] = {} if metadata is None else {_METADATA: dict(metadata)}
+    header |= dict.fromkeys(values)  # so that `load` gives the caller's order
+    order = sorted(values, key=lambda name: -values[name].dtype.itemsize)  # keeps each aligned
+    position = 0
+    for name in order:
+        x = values[name]
+        offsets = [position, position + x.nbytes]
+        header[name] = {"dtype": _CODES[x.dtype], "shape": x.shape, "data_offsets": offsets}
+        position += x.nbytes
+    try:
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+    except UnicodeEncodeError as error:
+        raise InvalidValueError(f"save: names and metadata must be Unicode ({error})") from None
+    text += b" " * (-len(text) % 8)
+    if len(text) > _MAX_HEADER:
+        raise InvalidValueError(f"save: names and metadata take over {_MAX_HEADER} bytes")
+    with replacing(path) as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in order:
+            file.write(np.asarray(values[name]).reshape(-1).view(np.uint8).data)
