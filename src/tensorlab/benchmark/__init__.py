@@ -1,0 +1,1 @@
+"""What `tensorlab bench` runs: workloads, each timed beside its peers on the same machine."""

@@ -1,0 +1,80 @@
+"""Shows a workload's figures as text."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tensorlab.benchmark.runner import Report, Result
+from tensorlab.core.stats import format_bytes
+from tensorlab.core.text import printable
+
+
+def format_seconds(seconds: float) -> str:
+    """A duration to three digits, such as `1.80 us`."""
+    for unit, size in (("s", 1), ("ms", 1e-3), ("us", 1e-6)):  # noqa: B007 (used below)
+        if seconds >= size:
+            break
+    value = seconds / size
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def _note(name: str, value: Any) -> str:
+    if name.endswith("_bytes"):
+        return format_bytes(value)
+    return f"{value:.3g}" if isinstance(value, float) else printable(str(value))
+
+
+def _cells(result: Result, first: float) -> dict[str, str]:
+    assert result.seconds is not None
+    spread = (max(result.samples) - min(result.samples)) / result.seconds
+    columns: list[tuple[str, Any, Callable[[Any], str]]] = [
+        ("median", result.seconds, format_seconds),
+        ("spread", spread, "{:.0%}".format),
+        ("time ratio", result.seconds / first, "{:.2f}".format),
+        ("GFLOP/s", result.gflops, "{:,.1f}".format),
+        ("of FMA limit", result.share_of_fma_limit, "{:.0%}".format),
+        ("GB/s", result.gbps, "{:,.1f}".format),
+        ("of read limit", result.share_of_read_limit, "{:.0%}".format),
+        ("tokens/s", result.tokens_per_second, "{:,.0f}".format),
+        ("first call", result.first_call_seconds, format_seconds),
+        ("peak memory", result.peak_bytes, format_bytes),
+        ("difference", result.difference, "{:.0e}".format),
+    ]
+    cells = {title: "" if value is None else show(value) for title, value, show in columns}
+    for name, value in result.notes.items():
+        cells[name.removesuffix("_bytes").replace("_", " ")] = _note(name, value)
+    return cells
+
+
+def format_report(report: Report) -> str:
+    """A title, a row for each contender that was timed, and a line for each that was not."""
+    sizes = " ".join(f"{name}={size}" for name, size in report.sizes.items())
+    details = ", ".join(filter(None, [report.precision, sizes]))
+    lines = [f"{report.name}: {report.summary}" + (f" ({details})" if details else "")]
+    timed = [result for result in report.results if result.seconds is not None]
+    if timed:
+        rows = [{"": result.name} | _cells(result, timed[0].seconds or 1) for result in timed]
+        if report.name == "limits":  # their seconds only carry a rate
+            rows = [{key: row[key] for key in ("", "spread", "GFLOP/s", "GB/s")} for row in rows]
+        titles = dict.fromkeys(title for row in rows for title in row)
+        widths = {
+            title: max(len(title), *(len(row.get(title, "")) for row in rows))
+            for title in titles
+            if any(row.get(title) for row in rows)
+        }
+        for row in [{title: title for title in widths}, *rows]:
+            cells = [
+                f"{row.get(title, ''):{'>' if title else '<'}{width}}"
+                for title, width in widths.items()
+            ]
+            lines.append("  " + "  ".join(cells).rstrip())
+    if report.fma_limit_gflops:
+        lines.append(f"  FMA limit: {report.fma_limit_gflops:,.0f} GFLOP/s")
+    if report.read_limit_gbps:
+        lines.append(f"  read limit: {report.read_limit_gbps:,.1f} GB/s")
+    for result in report.results:
+        if result.reason is not None:
+            reason = printable(result.reason.partition("\n")[0])
+            lines.append(f"  {result.name} {result.status}: {reason}")
+    return "\n".join(lines)

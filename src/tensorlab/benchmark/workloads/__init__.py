@@ -1,0 +1,1 @@
+"""One module for each family of workloads. Each is found by its `WORKLOADS` list."""

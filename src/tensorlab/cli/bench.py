@@ -1,0 +1,126 @@
+"""`tensorlab bench`: time workloads beside whichever peers are installed."""
+
+from __future__ import annotations
+
+import fnmatch
+import json
+import os
+import platform
+from dataclasses import asdict
+from importlib import metadata
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import tensorlab as tl
+from tensorlab.core import checks
+from tensorlab.core.errors import InvalidValueError
+
+if TYPE_CHECKING:
+    from tensorlab.benchmark.workload import Workload
+
+
+def command(
+    workloads: Annotated[
+        list[str] | None, typer.Argument(help="What to time; see --list. Default: the main ones.")
+    ] = None,
+    backend: Annotated[str, typer.Option(help="The device. Peers run on the same one.")] = "cpu",
+    only: Annotated[
+        str, typer.Option(help="The contenders, such as 'tensorlab*,torch'.", show_default="all")
+    ] = "*",
+    threads: Annotated[int | None, typer.Option(min=1, show_default="all cores")] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Samples of each contender.")] = 7,
+    changes: Annotated[
+        list[str] | None, typer.Option("--set", help="Change a size, such as dim=512.")
+    ] = None,
+    listing: Annotated[bool, typer.Option("--list", help="Name the workloads and stop.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Time tensorlab beside PyTorch, JAX and the limits of this machine."""
+    from rich.console import Console
+
+    from tensorlab.benchmark.runner import run_workload
+    from tensorlab.benchmark.table import format_report
+    from tensorlab.benchmark.workload import Settings, all_workloads
+
+    known = all_workloads()
+    if listing:
+        width = max(map(len, known))
+        for job in known.values():
+            print(f"{job.name:<{width}}  {job.summary}{' (default)' * job.default}")
+        return
+    names = workloads or [name for name, job in known.items() if job.default]
+    jobs = [known[checks.choice("bench", "workload", name, list(known))] for name in names]
+    sizes = _sizes(changes or [], jobs)
+    wanted = _contenders(only, jobs)
+
+    device = tl.create_backend(backend, strict=True)
+    # `requested` keeps a device index, but may also be `auto` or a list.
+    name = device.requested if device.requested.startswith(f"{device.name}:") else device.name
+    name, threads = name.partition(",")[0], threads or _default_threads()
+    machine = {
+        "backend": name,
+        "device": device.device_name,
+        "cpu": _processor_name(),
+        "threads": threads,
+        "versions": _versions(),
+    }
+    if not as_json:
+        versions = ", ".join(" ".join(pair) for pair in _versions().items())
+        print(f"{machine['cpu']}, {threads} thread{'s' * (threads > 1)}; {versions}")
+        print(f"backend {name}: {device.device_name}")
+
+    reports = []
+    for job in jobs:
+        own = {key: sizes.get(key, size) for key, size in job.sizes.items()}
+        settings = Settings(name, device.device_name, threads, own)
+        contenders = [c for c in job.contenders if c.name in wanted or job.name == "limits"]
+        with Console(stderr=True).status("", refresh_per_second=1) as status:
+            report = run_workload(job, contenders, settings, rounds=rounds, announce=status.update)
+        reports.append(report)
+        if not as_json:
+            print(f"\n{format_report(report)}", flush=True)
+    if as_json:
+        print(json.dumps(machine | {"workloads": [asdict(report) for report in reports]}))
+    if not all(report.ok for report in reports):
+        raise typer.Exit(1)
+
+
+def _sizes(changes: list[str], jobs: list[Workload]) -> dict[str, int]:
+    known = list(dict.fromkeys(name for job in jobs for name in job.sizes))
+    sizes = {}
+    for change in (part for text in changes for part in text.split(",")):
+        name, _, value = (part.strip() for part in change.partition("="))
+        if not value.isdecimal() or int(value) == 0:
+            raise InvalidValueError(f"bench: --set takes NAME=N with N from 1, not {change!r}")
+        sizes[checks.choice("bench", "size", name, known)] = int(value)
+    return sizes
+
+
+def _contenders(only: str, jobs: list[Workload]) -> set[str]:
+    known = list(dict.fromkeys(contender.name for job in jobs for contender in job.contenders))
+    wanted = set()
+    for pattern in map(str.strip, only.split(",")):
+        found = fnmatch.filter(known, pattern)
+        wanted.update(found or [checks.choice("bench", "contender", pattern, known)])
+    return wanted
+
+
+def _default_threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _processor_name() -> str:
+    from tensorlab.backends.cpu import backend
+
+    return str(getattr(backend, "processor_name", platform.machine)())
+
+
+def _versions() -> dict[str, str]:
+    versions = {"tensorlab": tl.__version__}
+    for package in ("numpy", "torch", "jax"):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions
