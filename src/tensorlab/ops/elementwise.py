@@ -47,8 +47,15 @@ def _truth(x: expr.Value) -> Expr:
     return expr.cast(expr.unify(x)[0], dtypes.bool_)
 
 
+# These two work with half of x, because exp(x) overflows before they do.
 def _sinh(x: Expr) -> Expr:
-    return (floating("expm1", x) - floating("expm1", -x)) * 0.5
+    up, down = floating("expm1", x * 0.5), floating("expm1", x * -0.5)
+    return (up - down) * 0.5 * (up + down + 2)
+
+
+def _cosh(x: Expr) -> Expr:
+    up, down = expr.exp(x * 0.5), expr.exp(x * -0.5)
+    return 0.5 * up * up + 0.5 * down * down
 
 
 def _sign(x: Expr) -> Expr:
@@ -107,8 +114,8 @@ tan = _float_function("tan", "The tangent.")
 asin = _op("asin", "The inverse sine.", lambda x: floating("atan2", x, _other_leg(x)))
 acos = _op("acos", "The inverse cosine.", lambda x: floating("atan2", _other_leg(x), x))
 atan = _op("atan", "The inverse tangent.", lambda x: floating("atan2", x, 1))
-sinh = _op("sinh", "The hyperbolic sine.", lambda x: _sinh(x * 1.0))
-cosh = _op("cosh", "The hyperbolic cosine.", lambda x: (expr.exp(x) + expr.exp(x * -1.0)) * 0.5)
+sinh = _op("sinh", "The hyperbolic sine.", _sinh)
+cosh = _op("cosh", "The hyperbolic cosine.", _cosh)
 tanh = _float_function("tanh", "The hyperbolic tangent.")
 erf = _float_function("erf", "The error function.")
 floor = _rounding("floor", "Round down.")

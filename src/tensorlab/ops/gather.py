@@ -12,7 +12,7 @@ from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.errors import DTypeError, ShapeError, UnsupportedError
 from tensorlab.core.layout import Layout, Shape, as_axis, broadcast_shapes, dense
 from tensorlab.engine.autograd import record
-from tensorlab.engine.dispatch import Op
+from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, as_type, converted, is_scalar
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend
 from tensorlab.ops.creation import blank, fill, filled
@@ -24,9 +24,17 @@ def _infer(attrs: Indexing, x: Layout, indices: Layout) -> tuple[Layout]:
     return (dense(x.dtype, indices.shape),)
 
 
+def _scatter_nothing(call: Call) -> Operands:
+    """No indices leave the target as it is. A backend is never asked to run that."""
+    assert call.out is not None
+    if call.inputs[0].size:
+        raise UnsupportedError(f"{call.attrs.label}: {call.out[0].device.name} cannot scatter")
+    return call.out
+
+
 GATHER = Op("gather", _infer)
-SCATTER = Op("scatter", updates=True)
-SCATTER_ADD = Op("scatter_add", updates=True)
+SCATTER = Op("scatter", decompose=_scatter_nothing, updates=True)
+SCATTER_ADD = Op("scatter_add", decompose=_scatter_nothing, updates=True)
 
 _INT32_MAX = 2**31 - 1
 # Saturates, so that a huge index cannot wrap into range.

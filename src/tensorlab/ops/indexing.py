@@ -186,8 +186,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> Tensor:
     outer, size, inner = around(target.shape, axis, count)
     rows = reshaped(target, (outer, size, inner))  # a copy, if the strides do not allow a view
     values = reshaped(expanded(values, shape), (outer, index.size, inner))
-    if values.size:
-        SCATTER((whole_rows(index, outer, inner), values), attrs, out=(rows,))
+    SCATTER((whole_rows(index, outer, inner), values), attrs, out=(rows,))
     if rows._buffer is not x._buffer:
         copy_into(target, reshaped(rows, target.shape))
     return x

@@ -1,0 +1,97 @@
+"""`tensorlab check`: the conformance table on one device."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorlab.backends.registry import create_backend
+from tensorlab.core.text import printable
+
+if TYPE_CHECKING:
+    from tensorlab.testing.case import Result
+
+_SHOWN_FAILURES = 40
+
+
+def command(
+    backend: Annotated[str, typer.Argument(help="The device, such as cpu, opencl or cuda:1.")],
+    op: Annotated[
+        list[str] | None, typer.Option(help="Only these ops; repeat it, or list them with commas.")
+    ] = None,
+    small: Annotated[
+        bool, typer.Option("--small", help="Only small cases, for emulators and sanitizers.")
+    ] = False,
+    seed: Annotated[int, typer.Option(min=0, help="Draw other inputs.")] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Compare every op on a device, forward and backward, with float64 references."""
+    from rich.console import Console
+    from rich.progress import track
+
+    from tensorlab.testing import conformance
+
+    names = [name.strip() for item in op or () for name in item.split(",")]
+    cases = conformance.select(names, small=small)
+    if not cases:
+        raise typer.BadParameter("none of these ops has a small case; leave out --small")
+    device = create_backend(backend, strict=True)
+    console = Console(stderr=True)
+    progress = track(
+        cases, "checking", console=console, transient=True, disable=not console.is_terminal
+    )
+    results = [case.check(device, seed) for case in progress]
+    ops = sorted({result.case.op for result in results}, key=str.lower)
+    report = {
+        "backend": device.name,
+        "device_name": device.device_name,
+        "ok": all(result.ok for result in results),
+        **_counts(results),
+        "ops": {name: _summary([r for r in results if r.case.op == name]) for name in ops},
+        "failures": [str(result) for result in results if not result.ok],
+        "skip_reasons": sorted({result.skipped for result in results if result.skipped}),
+    }
+    print(json.dumps(report) if as_json else "\n".join(map(printable, _lines(report))))
+    if not report["ok"]:
+        raise typer.Exit(1)
+
+
+def _counts(results: list[Result]) -> dict[str, int]:
+    failed = sum(not result.ok for result in results)
+    skipped = sum(result.skipped is not None for result in results)
+    return {"passed": len(results) - failed - skipped, "failed": failed, "skipped": skipped}
+
+
+def _summary(results: list[Result]) -> dict[str, Any]:
+    """One op's counts, and the case that came closest to its tolerance or went furthest past it."""
+    worst = max(results, key=lambda result: (result.share, not result.skipped))
+    return {
+        **_counts(results),
+        "worst_error": worst.error if math.isfinite(worst.error) else None,  # JSON has no infinity
+        "tolerance": worst.tolerance,
+        "worst_case": worst.case.name,
+    }
+
+
+def _lines(report: dict[str, Any]) -> list[str]:
+    width = max(map(len, report["ops"]))
+    lines = [f"{'op':<{width}}  cases  worst error  tolerance"]
+    for name, op in report["ops"].items():
+        error = math.inf if op["worst_error"] is None else op["worst_error"]
+        verdict = f"{op['failed']} FAILED" if op["failed"] else "ok" if op["passed"] else "skipped"
+        count = op["passed"] + op["failed"]
+        lines.append(
+            f"{name:<{width}}  {count:5}  {error:11.1e}  {op['tolerance']:9.1e}  {verdict}"
+        )
+    lines += ["", *(f"FAILED {failure}" for failure in report["failures"][:_SHOWN_FAILURES])]
+    if report["failed"] > _SHOWN_FAILURES:
+        lines.append(f"and {report['failed'] - _SHOWN_FAILURES} more; --json lists them all")
+    reasons = f" ({'; '.join(report['skip_reasons'])})" if report["skipped"] else ""
+    lines.append(
+        f"{report['backend']} ({report['device_name']}): {report['passed']} passed, "
+        f"{report['failed']} failed, {report['skipped']} skipped{reasons}"
+    )
+    return lines
