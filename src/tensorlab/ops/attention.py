@@ -82,6 +82,8 @@ def attention(
     query that sees no key gives zeros.
     """
     op, is_packed = "attention", cu_seqlens is not None
+    if hasattr(mask, "shape") and not isinstance(mask, str):
+        raise InvalidValueError(f"{op}: mask is a name; pass a bool array as `keep`, or a `bias`")
     alignment = attention_masks.ALIGNMENTS[
         checks.choice(op, "mask", mask, attention_masks.ALIGNMENTS)
     ]
