@@ -203,7 +203,7 @@ class MultiHeadAttention(Module):
     def forward(self, x: Tensor, context: Tensor | None = None, **options: Any) -> Tensor:
         """`x` [B, T, dim] attends to `context`, or to itself. `options` go to `tl.attention`."""
         check_tensor("MultiHeadAttention", "x", x)
-        source = x if context is None else context
+        source = x if context is None else check_tensor("MultiHeadAttention", "context", context)
         q = self.q(x).reshape(*x.shape[:-1], self.heads, self.head_size)
         k, v = (
             project(source).reshape(*source.shape[:-1], self.kv_heads, self.head_size)
