@@ -11,6 +11,8 @@ from tensorlab.core import checks
 from tensorlab.core.errors import ShapeError
 from tensorlab.engine.formula import copy_into
 from tensorlab.engine.tensor import Tensor
+from tensorlab.models.cache import Window
+from tensorlab.models.generation import LanguageModel
 from tensorlab.nn.layers import head_size
 from tensorlab.ops.activations import gelu
 from tensorlab.ops.attention import attention
@@ -33,6 +35,10 @@ class GPTConfig:
     attention: str = "dense"  # or "moba", which `chunk_size` and `top_k` apply to
     chunk_size: int = 64
     top_k: int = 2
+    mlp_dim: int | None = None  # 4 * dim by default
+    gelu: str = "tanh"  # or "none", as `approximate` of tl.gelu
+    norm_eps: float = 1e-5
+    tie_embeddings: bool = True
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "context", "layers"):
@@ -42,6 +48,10 @@ class GPTConfig:
         checks.choice("GPTConfig", "attention", self.attention, ("dense", "moba"))
         checks.size("GPTConfig", "chunk_size", self.chunk_size, minimum=1)
         checks.whole("GPTConfig", "top_k", self.top_k)
+        if self.mlp_dim is not None:
+            checks.size("GPTConfig", "mlp_dim", self.mlp_dim, minimum=1)
+        checks.choice("GPTConfig", "gelu", self.gelu, ("tanh", "none"))
+        checks.number("GPTConfig", "norm_eps", self.norm_eps, minimum=0)
 
 
 class _SelfAttention(nn.Module):
@@ -50,11 +60,13 @@ class _SelfAttention(nn.Module):
         self.c_attn = nn.Linear(config.dim, 3 * config.dim, **place)
         self.c_proj = nn.Linear(config.dim, config.dim, **place)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor, window: Window | None = None) -> Any:
         batch, tokens, dim = x.shape
         qkv = self.c_attn(x).reshape(batch, tokens, 3 * self.heads, dim // self.heads)
         q, k, v = split(qkv, 3, axis=2)
-        if self.config.attention == "moba":
+        if window is not None:
+            y = window.attend(q, k, v)
+        elif self.config.attention == "moba":
             y = moba_attention(q, k, v, chunk_size=self.config.chunk_size, top_k=self.config.top_k)
         else:
             y = attention(q, k, v, mask="causal")
@@ -63,37 +75,45 @@ class _SelfAttention(nn.Module):
 
 class _MLP(nn.Module):
     def __init__(self, config: GPTConfig, **place: Any) -> None:
-        self.c_fc = nn.Linear(config.dim, 4 * config.dim, **place)
-        self.c_proj = nn.Linear(4 * config.dim, config.dim, **place)
+        self.gelu, width = config.gelu, config.mlp_dim or 4 * config.dim
+        self.c_fc = nn.Linear(config.dim, width, **place)
+        self.c_proj = nn.Linear(width, config.dim, **place)
 
     def forward(self, x: Tensor) -> Any:
-        return self.c_proj(gelu(self.c_fc(x), approximate="tanh"))
+        return self.c_proj(gelu(self.c_fc(x), approximate=self.gelu))
 
 
 class _Block(nn.Module):
     def __init__(self, config: GPTConfig, **place: Any) -> None:
-        self.ln_1 = nn.LayerNorm(config.dim, **place)
+        self.ln_1 = nn.LayerNorm(config.dim, eps=config.norm_eps, **place)
         self.attn = _SelfAttention(config, **place)
-        self.ln_2 = nn.LayerNorm(config.dim, **place)
+        self.ln_2 = nn.LayerNorm(config.dim, eps=config.norm_eps, **place)
         self.mlp = _MLP(config, **place)
         self.drop = nn.Dropout(config.dropout)
 
-    def forward(self, x: Tensor) -> Any:
-        x = x + self.drop(self.attn(self.ln_1(x)))
-        return x + self.drop(self.mlp(self.ln_2(x)))
+    def forward(self, x: Tensor, window: Window | None = None, *, dropout: bool = True) -> Any:
+        y = self.attn(self.ln_1(x), window)
+        x = x + (self.drop(y) if dropout else y)
+        y = self.mlp(self.ln_2(x))
+        return x + (self.drop(y) if dropout else y)
 
 
-class GPT(nn.Module):
+class GPT(LanguageModel):
     """Learned positions, pre-norm blocks with tanh GELU, and an output tied to the embedding."""
 
+    config: GPTConfig
+
     def __init__(self, config: GPTConfig, *, device: Device | None = None, dtype: Any = None):
-        place = {"device": device, "dtype": dtype}
+        place: dict[str, Any] = {"device": device, "dtype": dtype}
         self.config = config
         self.wte = nn.Embedding(config.vocab_size, config.dim, **place)
         self.wpe = nn.Embedding(config.context, config.dim, **place)
         self.drop = nn.Dropout(config.dropout)
         self.h = nn.ModuleList(_Block(config, **place) for _ in range(config.layers))
-        self.ln_f = nn.LayerNorm(config.dim, **place)
+        self.ln_f = nn.LayerNorm(config.dim, eps=config.norm_eps, **place)
+        self.lm_head = None
+        if not config.tie_embeddings:
+            self.lm_head = nn.Linear(config.dim, config.vocab_size, False, **place)
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 copy_into(parameter, 0.0)
@@ -104,13 +124,30 @@ class GPT(nn.Module):
 
     def forward(self, ids: Any) -> Tensor:
         """Logits [B, T, vocab_size] for the token after each of `ids` [B, T]."""
-        x = self.wte(ids)
+        return self._logits(self._states(ids, None, dropout=True))
+
+    def _states(self, ids: Any, window: Window | None, *, dropout: bool) -> Any:
+        x, table = self.wte(ids).astype(self.wpe.weight.dtype), self.wpe.weight
         if x.ndim != 3 or x.shape[1] > self.config.context:
             raise ShapeError(
-                f"GPT: ids must be [B, T] with T at most {self.config.context}, got {x.shape[:-1]}"
+                f"GPT: ids must be [B, T] with T at most the context of {self.config.context}, "
+                f"got {x.shape[:-1]}"
             )
-        positions = self.wpe.weight
-        x = self.drop(x + (positions if x.shape[1] == len(positions) else positions[: x.shape[1]]))
+        if window is not None:
+            x = x + self.wpe(window.positions)
+        else:
+            x = x + (table if x.shape[1] == len(table) else table[: x.shape[1]])
+        x = self.drop(x) if dropout else x
         for block in self.h:
-            x = block(x)
-        return linear(self.ln_f(x), self.wte.weight)
+            x = block(x, window, dropout=dropout)
+        return x
+
+    def _logits(self, x: Tensor) -> Tensor:
+        x = self.ln_f(x)
+        return linear(x, self.wte.weight) if self.lm_head is None else self.lm_head(x)
+
+    def _next_logits(self, ids: Tensor, window: Window | None) -> Tensor:
+        return self._logits(self._states(ids, window, dropout=False)[0, -1])
+
+    def _can_cache(self) -> bool:
+        return self.config.attention == "dense"

@@ -16,6 +16,7 @@ from tensorlab.nn.layers import (
     Softmax,
     Tanh,
 )
+from tensorlab.nn.lora import add_lora, merge_lora
 from tensorlab.nn.module import Module, ModuleList, Parameter, Sequential
 
 __all__ = [
@@ -38,4 +39,6 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "add_lora",
+    "merge_lora",
 ]

@@ -1,0 +1,114 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from tensorlab.core.errors import DTypeError, FormatError, TensorlabError, UnsupportedError
+from tensorlab.io.atomic import PathLike
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_MAX_JSON = 64 * 2**20
+
+
+class ModelNotFoundError(TensorlabError, FileNotFoundError):
+    """A model, or a file that it needs, is not there or cannot be fetched."""
+
+
+def optional_module(name: str, purpose: str) -> Any:
+    """Import a package of the `models` extra."""
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        package = name.partition(".")[0].replace("_", "-")
+        raise UnsupportedError(
+            f"{purpose} needs {package} ({error}). Fix: pip install {package}"
+        ) from None
+
+
+class Source:
+    """A folder, or else a name on the Hub, whose files are fetched when they are asked for."""
+
+    def __init__(self, name_or_folder: PathLike) -> None:
+        if not isinstance(name_or_folder, (str, os.PathLike)):
+            kind = type(name_or_folder).__name__
+            raise DTypeError(f"a model is given by its name or its folder, not by a {kind}")
+        self.name = os.fspath(name_or_folder)
+        path = Path(os.path.expanduser(self.name))
+        self._folder = path if self.name and os.path.isdir(path) else None
+        if self._folder is None and os.path.isfile(path):
+            raise ModelNotFoundError(f"{self.name} is a file; give the folder with config.json")
+        is_name = isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(self.name)
+        if self._folder is None and not is_name:
+            raise ModelNotFoundError(f"{self.name!r} is neither a folder nor a name on the Hub")
+        self._offline = False
+
+    def find(self, file: str) -> Path | None:
+        """The path of `file`, if the model has it."""
+        if self._folder is not None:
+            return self._folder / file if os.path.isfile(self._folder / file) else None
+        hub = optional_module("huggingface_hub", f"loading {self.name!r}, which is no folder,")
+        try:
+            return Path(hub.hf_hub_download(self.name, file, local_files_only=self._offline))
+        except hub.errors.LocalEntryNotFoundError:
+            self._offline = True
+        except hub.errors.EntryNotFoundError:
+            pass
+        except Exception as error:  # the Hub's client raises those of several libraries
+            reason = " ".join(str(error).split())[:300]
+            raise ModelNotFoundError(
+                f"{self.name!r} is no folder, and the Hub did not give its {file}; check the name, "
+                f"and log in if the model is gated ({reason})"
+            ) from None
+        return None
+
+    def has_any(self, files: tuple[str, ...]) -> bool:
+        """Whether a folder has one of `files`. Nothing is fetched to find out."""
+        return self._folder is not None and any(map(self.find, files))
+
+    def missing(self, what: str) -> ModelNotFoundError:
+        """The error for a file that `find` did not find."""
+        if self._offline:
+            return ModelNotFoundError(
+                f"{self.name!r} is no folder, its {what} is not in the download cache, and the Hub "
+                "cannot be reached; check the name, the network and HF_HUB_OFFLINE"
+            )
+        return ModelNotFoundError(f"{self.name} has no {what}")
+
+    def path(self, file: str) -> Path:
+        found = self.find(file)
+        if found is None:
+            raise self.missing(file)
+        return found
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """The contents of a JSON file that the model may lack."""
+        found = self.find(file)
+        return {} if found is None else read_json(found)
+
+
+def read_text(path: Path) -> str:
+    """A file in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    data = path.read_bytes()
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{path}: save it as UTF-8 ({error})") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MAX_JSON:
+        raise FormatError(f"{path}: {path.stat().st_size} bytes are too many for settings")
+    text = read_text(path)
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path}: this is not valid JSON ({error})") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{path}: expected a JSON object, got a {type(value).__name__}")
+    return value

@@ -1,0 +1,60 @@
+"""Layers whose weight is quantized, and so frozen."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tensorlab.core import dtypes
+from tensorlab.core.dtypes import DType
+from tensorlab.core.layout import dense
+from tensorlab.engine.tensor import Tensor, seen_as
+from tensorlab.nn.module import Module, Parameter
+from tensorlab.ops.matmul import linear
+from tensorlab.ops.quantize import QuantizedWeight, wrapped
+from tensorlab.ops.quantized_kernels import Packed
+
+
+def _bits_as(x: Tensor, dtype: DType) -> Tensor:
+    return seen_as(x, dense(dtype, x.shape))
+
+
+class QuantizedLayer(Module):
+    """Keeps a weight as two buffers. Layers that are given each other share them."""
+
+    weight_codes: Tensor
+    weight_scales: Tensor  # float32 bits in a uint32 tensor, which `to(dtype=...)` leaves alone
+
+    def __init__(self, source: QuantizedWeight | QuantizedLayer) -> None:
+        if isinstance(source, QuantizedLayer):
+            codes, scales, sizes = source.weight_codes, source.weight_scales, source._sizes
+        else:
+            codes, scales, sizes = source._packed
+            scales = _bits_as(scales, dtypes.uint32)
+        self._sizes: Any = sizes
+        self.register_buffer("weight_codes", codes)
+        self.register_buffer("weight_scales", scales)
+
+    @property
+    def weight(self) -> QuantizedWeight:
+        scales = _bits_as(self.weight_scales, dtypes.float32)
+        return wrapped(Packed(self.weight_codes, scales, self._sizes), self._sizes[2:])
+
+    def extra_repr(self) -> str:
+        return repr(self.weight)
+
+
+class QuantizedLinear(QuantizedLayer):
+    def __init__(self, source: QuantizedWeight | QuantizedLayer, bias: Parameter | None) -> None:
+        super().__init__(source)
+        self.out_features, self.in_features = self.weight.shape
+        self.bias = bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class QuantizedEmbedding(QuantizedLayer):
+    """Gives its rows as float32."""
+
+    def forward(self, ids: Any) -> Tensor:
+        return self.weight._rows(ids, dtypes.float32)
