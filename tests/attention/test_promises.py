@@ -195,3 +195,21 @@ def test_adamw_step_updates_a_parameter_in_one_launch(backend):
     assert [p.item(), m.item(), v.item()] == pytest.approx([0.899, 0.2, 0.004], rel=1e-6)
     with pytest.raises(ValueError, match="must not share memory"):
         tl.ops.adamw_step(p, grad, m, m, lr=0.1, step=2)
+
+
+def test_a_compiled_step_follows_new_segments_and_new_choices(backend):
+    def step(x, cuts):
+        sparse = tl.moba_attention(x[None], x[None], x[None], chunk_size=4, top_k=2)[0]
+        return sparse + tl.attention(x, x, x, mask="padding_causal", cu_seqlens=cuts)
+
+    compiled = tl.compile(step)
+    for cut in (3, 30, 0, 17):
+        x, cuts = tl.randn((40, 2, 8)), tl.tensor([0, cut, 40])
+        tl.testing.assert_close(compiled(x, cuts), step(x, cuts))
+
+
+def test_autocast_does_not_change_the_choice_of_chunks(backend):
+    q, k, v = (tl.randn((1, 200, 2, 8)) for _ in range(3))
+    with tl.autocast(tl.bfloat16):
+        out = tl.moba_attention(q, k, v, chunk_size=2, top_k=1)
+    tl.testing.assert_close(out, tl.moba_attention(q, k, v, chunk_size=2, top_k=1))

@@ -48,34 +48,41 @@ def _integers(name: str, values: Any) -> Any:
     return found.astype(np.int64)
 
 
-def _checked(values: Any, ok: Any, problem: str, backend: Backend) -> Tensor:
-    """`values` on the device. A fault raises at once on the host, else by the next wait."""
+def _checked(values: Any, ok: Any, problem: str) -> Any:
+    """`values`, whose fault raises at once if they are on the host, else by the next wait."""
     if isinstance(values, Tensor):
         check_on_device(ok, f"attention: {problem}")
         return where(ok, values, 0)  # until then, kernels still get spans in order and in range
     if not ok.all():
         shown = np.array2string(values, separator=", ", threshold=16)
         raise ShapeError(f"attention: {problem}, got {shown}")
-    return upload(backend, values.astype(np.int32))
+    return values
 
 
-def _boundaries(name: str, values: Any, total: int, backend: Backend) -> Tensor:
+def _placed(values: Any, backend: Backend) -> Tensor:
+    return values if isinstance(values, Tensor) else upload(backend, values.astype(np.int32))
+
+
+def _boundaries(name: str, values: Any, total: int) -> Any:
     cuts = _integers(name, values)
     problem = f"{name} must start at 0, never fall, and end at {total}"
     if cuts.size == 0:
         raise ShapeError(f"attention: {problem}, but is empty")
     ok = (cuts[:1] == 0) & (cuts[-1:] == total) & (cuts[1:] >= cuts[:-1]).all()
-    return _checked(cuts, ok, problem, backend)
+    return _checked(cuts, ok, problem)
 
 
 def _lengths(values: Any, count: int, room: Any, backend: Backend) -> Tensor:
+    """`kv_lengths` for `count` sequences of `room` keys: a number, or one for each."""
     lengths = _integers("kv_lengths", values)
     if lengths.size != count:
         raise ShapeError(f"attention: kv_lengths needs {count} entries, got {lengths.size}")
     problem = "kv_lengths must lie between 0 and the number of keys"
-    if isinstance(room, Tensor) and not isinstance(lengths, Tensor):
-        lengths = _checked(lengths, (lengths >= 0) & (lengths < 2**31), problem, backend)
-    return _checked(lengths, (lengths >= 0) & (lengths <= room), problem, backend)
+    if isinstance(lengths, Tensor) and isinstance(room, np.ndarray):
+        room = _placed(room, backend)
+    elif isinstance(room, Tensor) and not isinstance(lengths, Tensor):
+        lengths = _placed(np.clip(lengths, -1, 2**31 - 1), backend)
+    return _placed(_checked(lengths, (lengths >= 0) & (lengths <= room), problem), backend)
 
 
 def padded(backend: Backend, batch: int, queries: int, keys: int, kv_lengths: Any) -> Sequences:
@@ -90,16 +97,18 @@ def packed(
     """Sequences laid end to end."""
     if cu_seqlens_kv is None and keys != queries:
         raise ShapeError(f"attention: {queries} packed queries and {keys} keys need cu_seqlens_kv")
-    cuts = key_cuts = _boundaries("cu_seqlens", cu_seqlens, queries, backend)
+    given = _boundaries("cu_seqlens", cu_seqlens, queries)
+    cuts = key_cuts = _placed(given, backend)
     if cu_seqlens_kv is not None:
-        key_cuts = _boundaries("cu_seqlens_kv", cu_seqlens_kv, keys, backend)
+        given = _boundaries("cu_seqlens_kv", cu_seqlens_kv, keys)
+        key_cuts = _placed(given, backend)
     if key_cuts.size != cuts.size:
         raise ShapeError(
             f"attention: cu_seqlens has {cuts.size} entries, but cu_seqlens_kv {key_cuts.size}"
         )
     key_start, key_end = key_cuts[:-1], key_cuts[1:]
     if kv_lengths is not None:
-        key_end = key_start + _lengths(kv_lengths, cuts.size - 1, key_end - key_start, backend)
+        key_end = key_start + _lengths(kv_lengths, cuts.size - 1, given[1:] - given[:-1], backend)
     # A query's segment is the number of inner boundaries at or before it.
     marks = scatter_add(filled(backend, dtypes.int32, (queries + 1,), 0), cuts[1:-1], 1)
     segment = marks[:queries].cumsum()
