@@ -14,7 +14,7 @@ _GELUS = {"gelu": "none", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch
 
 
 class Settings:
-    """Typed access to a JSON object. A null counts as absent; defaults are those of transformers."""
+    """Typed access to a JSON object, in which a null counts as absent."""
 
     def __init__(self, where: str, values: dict[str, Any]) -> None:
         self.where = where

@@ -1,0 +1,82 @@
+"""`tensorlab generate`: stream a model's text, then say how fast it came."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import tensorlab as tl
+from tensorlab.core.errors import ShapeError
+from tensorlab.core.text import printable
+
+
+def _opened(name: str, **options: Any) -> tuple[Any, Any]:
+    from tensorlab.models.pretrained import from_pretrained
+
+    return from_pretrained(name, **options), tl.models.Tokenizer(name)
+
+
+def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
+    times.append(time.perf_counter())
+    for token in tokens:
+        times.append(time.perf_counter())
+        yield token
+
+
+def _show(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    safe = printable(text, keep="\n\t\u00a0\u200c\u200d\u3000").encode(encoding, "backslashreplace")
+    print(safe.decode(encoding), end="", flush=True)
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")],
+    prompt: Annotated[str, typer.Option(help="The text to continue, or to answer.")],
+    backend: Annotated[str | None, typer.Option(help="The device.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="nf4 or int8.")] = None,
+    dtype: Annotated[str | None, typer.Option(help="By default, the checkpoint's.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Use the model's chat template.")] = False,
+    adapter: Annotated[Path | None, typer.Option(help="The --out folder of finetune.")] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Fewer if the context is full.")] = 128,
+    temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int | None, typer.Option(help="Draw from this many tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Draw from this much probability.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Stream a model's continuation of a prompt; speed and counters go to standard error."""
+    device = tl.get_backend(backend)
+    network, tokenizer = _opened(model, device=device, dtype=dtype, quantize=quantize)
+    if adapter is not None:
+        tl.models.load_adapter(network, adapter)
+    message = {"role": "user", "content": prompt}
+    ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
+    room = network.config.context - len(ids)
+    if room < 1:
+        raise ShapeError(
+            f"a prompt of {len(ids)} tokens leaves no room in the model's context of "
+            f"{network.config.context}; shorten it"
+        )
+    if seed is not None:
+        tl.manual_seed(seed)
+    device.reset_stats()
+    count = min(max_new_tokens, room)
+    tokens = network.stream(
+        ids, max_new_tokens=count, temperature=temperature, top_k=top_k, top_p=top_p
+    )
+    times: list[float] = []
+    _show("" if chat else prompt)
+    for piece in tokenizer.stream(_timed(tokens, times), after=ids):
+        _show(piece)
+    _show("\n")
+
+    made = len(times) - 1
+    report = [f"prompt: {len(ids)} tokens, {len(ids) / (times[1] - times[0]):.1f} tokens/s"]
+    rate = f", {(made - 1) / (times[-1] - times[1]):.1f} tokens/s" if made > 1 else ""
+    report.append(f"generated: {made} tokens{rate}" + ("; the context is full" * (made == room)))
+    report += [f"device: {device.name}, {printable(device.device_name)}", str(device.stats())]
+    print("", *report, sep="\n", file=sys.stderr)
