@@ -6,13 +6,12 @@ import heapq
 import itertools
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ContextDecorator
 from typing import Any, TypeAlias
 
 from tensorlab.core.errors import AutogradError, OutOfMemoryError
 from tensorlab.core.layout import Layout
 from tensorlab.engine.dispatch import Operands, owns_buffer
-from tensorlab.engine.state import changed, state
+from tensorlab.engine.state import Modes, changed, state
 from tensorlab.engine.table import listed, table
 from tensorlab.engine.tensor import Tensor, check_like, view
 
@@ -23,7 +22,7 @@ from tensorlab.engine.tensor import Tensor, check_like, view
 Rule: TypeAlias = Callable[..., Operands]
 _Edge: TypeAlias = "tuple[Node, int] | Tensor | None"  # an output of a node, a leaf, or neither
 
-_order = itertools.count()
+order = itertools.count()
 
 
 class Node:
@@ -41,21 +40,13 @@ class Node:
     versions: list[int]
 
 
-class no_grad(ContextDecorator):  # noqa: N801 (it is used like a function)
+class no_grad(Modes):  # noqa: N801 (it is used like a function)
     """Record no gradients on this thread, inside a `with` block or a decorated function."""
 
+    __slots__ = ()
+
     def __init__(self) -> None:
-        self._entered: list[AbstractContextManager[None]] = []
-
-    def _recreate_cm(self) -> no_grad:
-        return no_grad()  # a decorated function may run on several threads
-
-    def __enter__(self) -> None:
-        self._entered.append(changed(grad_enabled=False))
-        self._entered[-1].__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        self._entered.pop().__exit__(None, None, None)
+        super().__init__(grad_enabled=False)
 
 
 def is_grad_enabled() -> bool:
@@ -83,7 +74,7 @@ def record_all(
 ) -> None:
     """`record` for several outputs. The caller has checked `tracking`."""
     node = Node()
-    node.name, node.rule, node.order = name, rule, next(_order)
+    node.name, node.rule, node.order = name, rule, next(order)
     node.edges = [(x._source or x) if x is not None and x._tracked else None for x in inputs]
     node.outputs, node.saved, node.versions = [], [], []
     for x in saved:  # as plain views: a saved output would otherwise make a reference cycle
@@ -94,6 +85,8 @@ def record_all(
     for position, out in enumerate(outputs):
         node.outputs.append(out._layout)
         out._tracked, out._source = True, (node, position)
+    if state.recorded is not None:
+        state.recorded.append(node)
 
 
 @listed
@@ -120,6 +113,7 @@ class _Pass:
 
     def __init__(self, retain_graph: bool) -> None:
         self._retain_graph = retain_graph
+        self._capture = state.capture
         self._queue: list[tuple[int, Node]] = []  # latest first, so a node follows all its users
         self._pending: dict[Node, list[Tensor | None]] = {}
         self._leaves: dict[Tensor, Tensor] = {}
@@ -146,11 +140,15 @@ class _Pass:
                     f"backward: a {x.dtype.name} {x.shape} value that {node.name} needs was "
                     "written after it was used; write to a copy, or write after backward"
                 )
-        needs = [edge is not None for edge in node.edges]
+        if self._capture is not None and node.order < self._capture.first_node:
+            self._capture.give_up("its backward goes through a graph from before the call")
+        edges = node.edges
+        needs = [edge is not None for edge in edges]
         results = node.rule(needs, gradients[0] if len(gradients) == 1 else gradients, *saved)
         if saved and not self._retain_graph:
-            node.saved = None
-        for edge, result in zip(node.edges, results, strict=True):
+            node.saved, node.edges = None, []
+            del node.rule
+        for edge, result in zip(edges, results, strict=True):
             if edge is not None and result is not None:
                 self._send(edge, result)
 
@@ -169,7 +167,7 @@ class _Pass:
         # A leaf keeps its gradient's memory unless someone else could write to it.
         taken = {seed._buffer}
         for leaf, gradient in self._leaves.items():
-            if leaf._grad is None and (gradient._buffer in taken or not owns_buffer(gradient)):
+            if leaf.grad is None and (gradient._buffer in taken or not owns_buffer(gradient)):
                 gradient = self._leaves[leaf] = table.copy(gradient)
             taken.add(gradient._buffer)
         for leaf, gradient in self._leaves.items():

@@ -39,7 +39,7 @@ class Plan(NamedTuple):
 
     outputs: tuple[Layout | None, ...]
     kernel: Kernel | None  # None: decompose, unless there is nothing to compute
-    idle: bool  # every output is empty
+    idle: bool  # every output is empty, or there is nothing to update it with
 
 
 class Op:
@@ -104,10 +104,7 @@ class Op:
         plan: Plan | None = backend._plans.get(tuple(key))
         if plan is None:
             given = None if out is None else key[3 + len(inputs) :]
-            plan = self.plan(backend, key[3 : 3 + len(inputs)], attrs, given)
-            if len(backend._plans) >= _MAX_PLANS:
-                backend._plans.clear()
-            backend._plans[tuple(key)] = plan
+            plan = self.planned(backend, key[3 : 3 + len(inputs)], attrs, given)
         layouts, kernel, idle = plan
         # Marked here, not at the launch, so that every backend counts the same waits.
         backend._issued.work = True
@@ -133,6 +130,23 @@ class Op:
             backend._submit(Launch(kernel, buffers, offsets, scalars))
         return tuple(results)
 
+    def planned(
+        self,
+        backend: Backend,
+        inputs: Sequence[Layout | None],
+        attrs: Any,
+        outputs: Sequence[Layout | None] | None,
+    ) -> Plan:
+        """`plan`, through the backend's cache."""
+        key = (self, attrs, len(inputs), *inputs, *(outputs or ()))
+        plan: Plan | None = backend._plans.get(key)
+        if plan is None:
+            plan = self.plan(backend, inputs, attrs, outputs)
+            if len(backend._plans) >= _MAX_PLANS:
+                backend._plans.clear()
+            backend._plans[key] = plan
+        return plan
+
     def plan(
         self,
         backend: Backend,
@@ -147,7 +161,8 @@ class Op:
         operands = [layout for layout in (*inputs, *outputs) if layout is not None]
         for layout in operands:
             backend._check_dtype(self.label(attrs), layout.dtype)
-        if not any(layout and layout.size for layout in outputs):
+        nothing_to_add = self.updates and not any(layout and layout.size for layout in inputs)
+        if nothing_to_add or not any(layout and layout.size for layout in outputs):
             return Plan(tuple(outputs), None, idle=True)
         kernel = None
         if all(layout.size for layout in operands):

@@ -17,6 +17,7 @@ from tensorlab.core.expr import Expr
 from tensorlab.core.layout import Layout, broadcast_shapes, dense
 from tensorlab.core.program import Program, ordered, rewrite
 from tensorlab.engine.autograd import record_all, tracking
+from tensorlab.engine.capturing import Watched, plain
 from tensorlab.engine.dispatch import Op, Operands
 from tensorlab.engine.table import listed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty
@@ -61,7 +62,9 @@ class _Trace:
         scalar_types: list[DType] = []
         for kind in kinds:
             if isinstance(kind, np.dtype):
-                args.append(expr.load(len(args) - len(scalar_types), kind))
+                loaded = expr.load(len(args) - len(scalar_types), kind)
+                is_unsigned = kind == dtypes.uint8 and common == dtypes.uint32  # it loads as int32
+                args.append(expr.cast(loaded, common) if is_unsigned else loaded)
             else:
                 scalar_types.append(_scalar_type(kind, common))
                 args.append(expr.scalar(len(scalar_types) - 1, scalar_types[-1]))
@@ -171,7 +174,7 @@ class Formula:
                 inputs.append(arg)
                 kinds.append(arg._layout.dtype)
                 continue
-            if not isinstance(arg, (float, int)):
+            if type(arg) is Watched or not isinstance(arg, (float, int)):
                 if isinstance(arg, Expr):
                     return None, [], []
                 arg = as_scalar(self.__name__, arg)
@@ -194,10 +197,13 @@ def is_scalar(value: Any) -> bool:
 
 def as_scalar(op: str, value: Any) -> Any:
     """A number as a Python one; anything else is refused."""
+    if isinstance(value, Tensor):
+        raise DTypeError(f"{op}: expected a number, not a Tensor; use .item()")
     if not is_scalar(value):
         check_tensor(op, "an operand that is not a number", value)
     if isinstance(value, np.generic):
         return value.item()
+    value = plain(value)
     return value if isinstance(value, (int, float)) else float(value)
 
 

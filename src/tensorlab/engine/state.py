@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     from tensorlab.core.dtypes import DType
     from tensorlab.engine.autograd import Node
+    from tensorlab.engine.capturing import Capture
     from tensorlab.engine.tensor import Tensor
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class _State(threading.local):
@@ -24,17 +27,42 @@ class _State(threading.local):
     find_origin: Callable[[], Any] | None = None
     #: The node whose gradient is being computed.
     node: Node | None = None
+    #: The call that `tl.compile` is recording.
+    capture: Capture | None = None
+    #: Collects the nodes that are recorded inside `tl.checkpoint`.
+    recorded: list[Node] | None = None
+    #: Gives each random op its draw, in place of the generator.
+    draw: Callable[[], Any] | None = None
 
 
 state = _State()
 
 
-@contextmanager
-def changed(**modes: Any) -> Iterator[None]:
-    """Set modes of this thread inside the block."""
-    previous = {name: getattr(state, name) for name in modes}
-    state.__dict__.update(modes)
-    try:
-        yield
-    finally:
-        state.__dict__.update(previous)
+class Modes:
+    """Sets modes of the current thread inside a `with` block or a decorated function."""
+
+    __slots__ = ("_modes",)
+
+    def __init__(self, **modes: Any) -> None:
+        self._modes = modes
+
+    def __enter__(self) -> None:
+        # The old values are kept by thread, so that one object can be entered by several.
+        own = state.__dict__
+        own.setdefault("_outer", []).append({name: getattr(state, name) for name in self._modes})
+        own.update(self._modes)
+
+    def __exit__(self, *exception: Any) -> None:
+        own = state.__dict__
+        own.update(own["_outer"].pop())
+
+    def __call__(self, function: _F) -> _F:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        return cast(_F, wrapper)
+
+
+changed = Modes

@@ -20,6 +20,8 @@ from tensorlab.core.errors import (
     UnsupportedError,
 )
 from tensorlab.core.layout import Axes, Layout, Shape, dense
+from tensorlab.engine.capturing import dependents
+from tensorlab.engine.state import state
 from tensorlab.engine.table import table
 
 if TYPE_CHECKING:
@@ -98,10 +100,16 @@ class Tensor:
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
+        if bool(value) == self._tracked and state.capture is None:
+            return
         if value and self.dtype not in dtypes.FLOATS:
             raise DTypeError(f"requires_grad: only floats have gradients, not {self.dtype.name}")
         if not value and self._source is not None:
             raise AutogradError("requires_grad: this tensor was computed; use detach()")
+        if state.capture is not None:
+            state.capture.attribute(self, "requires_grad", reads=True, writes=True)
+        for dependent in dependents():
+            dependent.before_toggle(self)
         self._tracked = bool(value)
 
     def requires_grad_(self, value: bool = True) -> Self:
@@ -112,6 +120,8 @@ class Tensor:
     @property
     def grad(self) -> Tensor | None:
         """The sum of the gradients that `backward` has brought to this leaf."""
+        if state.capture is not None:
+            state.capture.gradient(self, reads=True)
         return self._grad
 
     @grad.setter
@@ -120,6 +130,8 @@ class Tensor:
             check_like("grad", value, self)
             if value.dtype != self.dtype:
                 raise DTypeError(f"grad: expected {self.dtype.name}, got {value.dtype.name}")
+        if state.capture is not None:
+            state.capture.gradient(self, reads=False)
         self._grad = value
 
     def backward(self, gradient: Tensor | None = None, *, retain_graph: bool = False) -> None:
@@ -215,6 +227,11 @@ class Tensor:
 
     def _become(self, data: Tensor, *, tracked: bool) -> None:
         """Turn this object into a leaf that shares `data`'s memory."""
+        if getattr(self, "_buffer", data._buffer) is not data._buffer:
+            if state.capture is not None:
+                state.capture.give_up("it moves or converts a module")
+            for dependent in dependents():
+                dependent.before_move(self)
         self._buffer, self._layout, self._offset = data._buffer, data._layout, data._offset
         self._tracked, self._source, self._grad = tracked, None, None
 

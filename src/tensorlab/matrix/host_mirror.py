@@ -10,7 +10,9 @@ from tensorlab.core import dtypes
 from tensorlab.core.dtypes import Array
 from tensorlab.core.errors import UnsupportedError
 from tensorlab.core.layout import dense
+from tensorlab.engine.capturing import uncaptured
 from tensorlab.engine.dispatch import part_of_transfer
+from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor, seen_as, view
 from tensorlab.ops.gather import SCATTER
 from tensorlab.ops.transfer import download, upload
@@ -45,6 +47,8 @@ class HostMirror:
         return self._values
 
     def get(self, x: Tensor, row: int, col: int) -> float:
+        if state.capture is not None:
+            state.capture.refuse_read()
         values = self._current(x)
         if values is None:
             values = self._values = download(x)
@@ -57,6 +61,9 @@ class HostMirror:
             raise UnsupportedError("set: the matrix is too large for int32 indices; use write_f32")
         with np.errstate(over="ignore"):
             number = np.float32(value)
+        if state.capture is not None:
+            with uncaptured():
+                buffer.flush()
         if not isinstance(buffer.deferred, _PendingWrites):
             buffer.deferred = _PendingWrites()
         buffer.deferred[x._offset + row * strides[0] + col * strides[1]] = number
@@ -65,3 +72,5 @@ class HostMirror:
         if values is not None:
             values[row, col] = number
             self._version = buffer.version
+        if state.capture is not None:  # a replay has to write it too
+            buffer.flush()

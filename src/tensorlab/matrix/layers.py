@@ -10,6 +10,7 @@ from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.errors import InvalidIndexError, InvalidValueError, ShapeError
 from tensorlab.core.expr import Expr
 from tensorlab.engine.autograd import no_grad
+from tensorlab.engine.capturing import current, each_step
 from tensorlab.engine.formula import Formula, Int32, contiguous, converted
 from tensorlab.engine.tensor import Tensor, empty
 from tensorlab.ops.attention import attention, checked_scale
@@ -56,16 +57,22 @@ def cached_attention(
     heads: int,
 ) -> Tensor:
     backend, (capacity, cols) = q.device, caches[0].shape
-    if not 0 <= checks.whole(op, "position", at) < capacity:
-        raise InvalidIndexError(f"{op}: position {at} is outside a cache of {capacity} rows")
+    given = current(at)
+
+    def checked_position() -> tuple[Int32]:
+        row = checks.whole(op, "position", given())
+        if not 0 <= row < capacity:
+            raise InvalidIndexError(f"{op}: position {row} is outside a cache of {capacity} rows")
+        return (Int32(row),)
+
+    # The position is only ever a launch scalar, so every step of a decode runs the same kernels.
+    (position,) = each_step(checked_position)
     if overlaps(*caches) and caches[0]._offset == caches[1]._offset:
         raise InvalidValueError(f"{op}: the key cache and the value cache are one matrix")
     query = _by_head(op, q, heads)
     for cache, row in zip(caches, new, strict=True):
         check_writable(op, cache, row)
     rows = [converted(x, x.dtype) if any(overlaps(x, c) for c in caches) else x for x in new]
-    # The position is only ever a launch scalar, so every step of a decode runs the same kernels.
-    position = Int32(at)
     index = whole_rows(filled(backend, dtypes.int32, (1,), position), 1, cols)
     for cache, row in zip(caches, rows, strict=True):
         SCATTER((index, row[None]), Indexing(op, wrap=False), out=(cache[None],))

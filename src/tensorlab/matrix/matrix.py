@@ -14,8 +14,10 @@ from tensorlab.core.dtypes import Array, float32
 from tensorlab.core.errors import DTypeError, InvalidIndexError, InvalidValueError, ShapeError
 from tensorlab.core.layout import Shape
 from tensorlab.engine.autograd import record
+from tensorlab.engine.capturing import current, dependents, each_step, guard
 from tensorlab.engine.dispatch import part_of_transfer
 from tensorlab.engine.formula import contiguous, copy_into
+from tensorlab.engine.state import state as modes
 from tensorlab.engine.tensor import Tensor, check_tensor, same_backend
 from tensorlab.matrix import activations, layers
 from tensorlab.matrix.host_mirror import HostMirror
@@ -114,6 +116,9 @@ class Matrix:
 
     def free(self) -> None:
         """Release the memory now, unless a tensor still shares it. Later use raises."""
+        if self._tensor is not None:
+            for dependent in dependents():
+                dependent.before_move(self._tensor)
         self._tensor = self._mirror = self._panels = None
 
     def __repr__(self) -> str:
@@ -139,7 +144,7 @@ class Matrix:
         x, array = self._writable("write_f32"), transfer.host_array("write_f32", values, float32)
         if array.shape not in ((x.size,), x.shape):
             raise ShapeError(f"write_f32: {x.shape} takes {x.size} values, got shape {array.shape}")
-        if x._layout.contiguous:
+        if x._layout.contiguous and modes.capture is None:
             x._buffer.flush()
             x._buffer.version += 1
             x.device._upload(x._buffer, x._offset, array)
@@ -373,14 +378,16 @@ class Matrix:
         op = "optimizer_update"
         if not isinstance(config, OptimizerUpdateConfig):
             raise DTypeError(f"{op}: config must be an OptimizerUpdateConfig")
-        kind = str(config.kind)
+        settings = current(config)
+        kind, clipped = settings()._form()
+        guard(lambda: settings()._form())
         g, *moments = self._alike(
             op, gradient=gradient, first_moment=first_moment, second_moment=second_moment
         )
         total = reshaped(self._operand(op, "total_squares", total_squares, (1, 1)), ())
         state = [self.tensor, *moments[: optimizer.MOMENTS[kind]]]
-        clip = total if config.max_gradient_norm > 0 else None
-        optimizer.checked_step(op, kind, g, state, clip, config._scalars())
+        scalars = each_step(lambda: settings()._scalars())
+        optimizer.checked_step(op, kind, g, state, total if clipped else None, scalars)
         self._panels = None
 
     # Checks.
@@ -436,7 +443,14 @@ class Matrix:
     def _packed(self) -> Tensor | None:
         if self._panels is not None and self._panels[1] != self.tensor._buffer.version:
             self._panels = None  # written through a tensor that shares the memory
-        return None if self._panels is None else self._panels[0]
+        if self._panels is None:
+            return None
+        if modes.capture is not None and type(self.tensor._offset) is int:  # not an argument
+            guard(self._is_packed)
+        return self._panels[0]
+
+    def _is_packed(self) -> bool:
+        return self._tensor is not None and self._packed() is not None
 
 
 def _wrap(tensor: Tensor) -> Matrix:

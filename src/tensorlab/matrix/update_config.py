@@ -52,6 +52,10 @@ class OptimizerUpdateConfig:
         for name, bounds in _BOUNDS.items():
             object.__setattr__(self, name, checks.number(op, name, getattr(self, name), **bounds))
 
+    def _form(self) -> tuple[str, bool]:
+        """What chooses the kernel: the kind, and whether gradients are clipped."""
+        return str(self.kind), self.max_gradient_norm > 0
+
     def _scalars(self) -> StepScalars:
         return StepScalars(
             lr=self.learning_rate,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from tensorlab.backends.registry import Device
@@ -13,7 +14,9 @@ from tensorlab.core.dtypes import DType
 from tensorlab.core.errors import DTypeError, InvalidValueError
 from tensorlab.core.expr import Expr
 from tensorlab.core.layout import ShapeLike, as_shape
+from tensorlab.engine.capturing import each_step
 from tensorlab.engine.formula import Formula, UInt32
+from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor, check_float
 from tensorlab.ops.creation import blank, check_countable, like
 
@@ -25,12 +28,19 @@ class Generator:
         self._lock = threading.Lock()
         self.state = (seed, 0)
 
-    def draw(self) -> tuple[UInt32, ...]:
+    def draw(self) -> Sequence[UInt32]:
         """The two words of the next draw's number, then the two of the seed."""
+        return each_step(self._advance) if state.draw is None else state.draw()
+
+    def _advance(self) -> Sequence[UInt32]:
         with self._lock:
             seed, count = self.state
             self.state = (seed, count + 1)
-        return tuple(UInt32(n >> shift & 0xFFFFFFFF) for n in (count, seed) for shift in (0, 32))
+        return [UInt32(n >> shift & 0xFFFFFFFF) for n in (count, seed) for shift in (0, 32)]
+
+    def _restart(self, seed: int) -> None:
+        with self._lock:
+            self.state = (seed, 0)
 
 
 generator = Generator(int.from_bytes(os.urandom(8)))
@@ -40,8 +50,8 @@ if hasattr(os, "register_at_fork"):
 
 def manual_seed(seed: int) -> None:
     """Restart the generator that all threads and backends share."""
-    with generator._lock:
-        generator.state = (checks.whole("manual_seed", "seed", seed) % 2**64, 0)
+    seed = checks.whole("manual_seed", "seed", seed) % 2**64
+    each_step(lambda: generator._restart(seed))
 
 
 def _bits(draw: tuple[Expr, ...], stream: int = 0) -> Expr:

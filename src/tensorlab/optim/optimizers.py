@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -9,6 +10,8 @@ from typing import Any, TypeAlias
 from tensorlab.backends.kernels import StepScalars
 from tensorlab.core import checks, dtypes
 from tensorlab.core.errors import AutogradError, DTypeError, FormatError, InvalidValueError
+from tensorlab.engine.capturing import each_step, guard, uncaptured
+from tensorlab.engine.state import state as modes
 from tensorlab.engine.tensor import Tensor, check_float
 from tensorlab.ops.creation import filled
 from tensorlab.ops.optimizer import MOMENTS, adamw_scalars, optimizer_step, sum_squares
@@ -79,15 +82,17 @@ class Optimizer(ABC):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop every parameter's gradient, or fill it with zeros."""
+        guard(self._structure)
         for x in self._parameters():
             if set_to_none:
-                x._grad = None
-            elif x._grad is not None:
-                x._grad.fill_(0)
+                x.grad = None
+            elif x.grad is not None:
+                x.grad.fill_(0)
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""
         batches = self._batches()
+        guard(self._structure)
         total = None
         if batches and self.max_grad_norm is not None:
             total = sum_squares([_gradient(x) for _, params in batches for x in params])
@@ -96,9 +101,23 @@ class Optimizer(ABC):
             names = self._moment_names[: MOMENTS[kind]]
             moments = [self.state[x][name] for name in names for x in params]
             gradients = [_gradient(x) for x in params]
-            optimizer_step(
-                kind, gradients, [*params, *moments], total, self._advance(group, params)
-            )
+            states = [self.state[x] for x in params]
+            if modes.capture is not None:
+                guard(functools.partial(self._in_step, params, states))
+            scalars = each_step(functools.partial(self._advance, group, states))
+            optimizer_step(kind, gradients, [*params, *moments], total, scalars)
+
+    def _structure(self) -> list[Any]:
+        """What decides the launches of a step, apart from the gradients."""
+        groups = [(id(g), len(g["params"]), self._kind(g)) for g in self.param_groups]
+        return [self.max_grad_norm is None, *groups]
+
+    def _in_step(self, params: list[Tensor], states: list[dict[str, Any]]) -> bool:
+        """Whether these are still the states of `params`, and have one step count."""
+        step, own = states[0]["step"], self.state
+        return all(
+            own.get(x) is s and s["step"] == step for x, s in zip(params, states, strict=True)
+        )
 
     def _batches(self) -> list[tuple[_Group, list[Tensor]]]:
         """The parameters to update, by group and step count, with their state made ready."""
@@ -108,7 +127,7 @@ class Optimizer(ABC):
             names = self._moment_names[: MOMENTS[self._kind(group)]]
             alike: dict[Any, list[Tensor]] = {}
             for x in group["params"]:
-                if x._grad is not None:
+                if x.grad is not None:
                     state = self.state.setdefault(x, {"step": 0})
                     for name in names:
                         self._prepare(state, name, x)
@@ -119,15 +138,19 @@ class Optimizer(ABC):
 
     def _prepare(self, state: dict[str, Any], name: str, x: Tensor) -> None:
         moment = state.get(name)
+        dtype = dtypes.compute_type(x._layout.dtype)
         if moment is None:
-            state[name] = filled(x.device, dtypes.compute_type(x.dtype), x.shape, 0.0)
-        elif moment._buffer.backend is not x._buffer.backend:  # the model was moved
-            state[name] = moment.to(x.device)
+            with uncaptured():
+                state[name] = filled(x.device, dtype, x.shape, 0.0)
+        elif moment._buffer.backend is not x._buffer.backend or moment._layout.dtype != dtype:
+            with uncaptured():  # the model was moved or converted
+                state[name] = moment.to(x.device).astype(dtype)
 
-    def _advance(self, group: _Group, params: list[Tensor]) -> StepScalars:
-        for x in params:
-            self.state[x]["step"] += 1
-        scalars = self._scalars(group, self.state[params[0]]["step"])
+    def _advance(self, group: _Group, states: list[dict[str, Any]]) -> StepScalars:
+        step = states[0]["step"] + 1
+        scalars = self._scalars(group, step)
+        for state in states:
+            state["step"] = step
         return scalars._replace(max_norm=self.max_grad_norm or 0.0)
 
     def state_dict(self) -> dict[str, Any]:

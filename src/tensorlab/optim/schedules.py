@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorlab.core import checks
 from tensorlab.core.errors import FormatError
+from tensorlab.engine.capturing import each_step
 from tensorlab.optim.optimizers import Optimizer
 
 
@@ -49,7 +50,7 @@ class WarmupCosine:
 
     def step(self) -> None:
         """Set the rate of the next update."""
-        self._move(1)
+        each_step(lambda: self._move(1))
 
     def get_last_lr(self) -> list[float]:
         """The rate that each group will use next."""

@@ -1,0 +1,202 @@
+"""Records what a real call launches, and what host state it reads and changes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tensorlab.backends.base import Backend
+from tensorlab.backends.kernels import Kernel, Launch
+from tensorlab.backends.memory import Buffer
+from tensorlab.backends.observers import Event, Observer
+from tensorlab.compiler.arguments import ArgumentOffset, StandIn
+from tensorlab.compiler.steps import Ref, Role, Slot, Step, varying
+from tensorlab.core.dtypes import Array
+from tensorlab.core.errors import UnsupportedError
+from tensorlab.core.layout import dense
+from tensorlab.engine import autograd
+from tensorlab.engine.capturing import uncaptured
+from tensorlab.engine.dispatch import Op, Operands, part_of_transfer
+from tensorlab.engine.formula import converted, copy_into
+from tensorlab.engine.origins import current_origin
+from tensorlab.engine.state import state
+from tensorlab.engine.tensor import Tensor, view
+
+
+class Attribute:
+    """An attribute that the call used. `before` is what it read there, if it read first."""
+
+    def __init__(self, owner: Any, name: str, before: list[Any]) -> None:
+        self.owner = weakref.ref(owner)
+        self.name = name
+        self.before = before
+        self.written = False
+
+
+class Gradient(NamedTuple):
+    """A leaf whose `grad` the call used."""
+
+    leaf: weakref.ref[Tensor]
+    read: bool  # whether it looked at the gradient from before the call
+    before: Ref | None
+
+
+class Upload(NamedTuple):
+    """Host data that the call uploaded: a copy that is kept, and the step that restores it."""
+
+    kept: Buffer
+    step: Step
+
+
+class Capture(Observer):
+    """One call in progress. It holds no buffer, so the call frees memory as an eager one does."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self.first_node = next(autograd.order)
+        self.steps: list[Step] = []
+        self.slots: weakref.WeakKeyDictionary[Buffer, Slot] = weakref.WeakKeyDictionary()
+        self.buffers: dict[Slot, weakref.ref[Buffer]] = {}
+        self.backends: set[Backend] = set()
+        self.functions: list[Callable[[], Sequence[Any] | None]] = []
+        self.guards: list[tuple[Callable[[], Any], Any]] = []
+        self.attributes: dict[tuple[int, str], Attribute] = {}
+        self.gradients: dict[int, Gradient] = {}
+        self.uploads: list[Upload] = []
+        self.obstacle: str | None = None  # why the call cannot be replayed
+        self._numbers = 0
+        self._kernel: Kernel | None = None
+        self._newest: weakref.ref[Buffer] | None = None
+        self._untagged: set[Slot] = set()  # inputs that are gradients, not arguments
+
+        distinct = {id(x): x for x in tensors}
+        made = {key: StandIn(x, self._slot(x._buffer, Role.INPUT)) for key, x in distinct.items()}
+        self.stand_ins = [made[id(x)] for x in tensors]
+        self.arguments = [self.ref(x) for x in self.stand_ins]
+        self.was_tracked = [x._tracked for x in tensors]
+
+    def _slot(self, buffer: Buffer, role: Role) -> Slot:
+        slot = self.slots.get(buffer)
+        if slot is None:
+            slot = self.slots[buffer] = Slot(role, buffer.nbytes)
+            self.buffers[slot] = weakref.ref(buffer)
+        return slot
+
+    def ref(self, x: Tensor) -> Ref:
+        """`x` as an operand."""
+        slot, offset = self._slot(x._buffer, Role.HELD), x._offset
+        by_argument = type(offset) is ArgumentOffset and offset.slot is slot
+        if slot.role is Role.INPUT and not by_argument and slot not in self._untagged:
+            slot.role = Role.HELD
+        self.backends.add(x._buffer.backend)
+        return Ref(slot, x._layout, int(offset))
+
+    def _refs(self, tensors: Operands) -> list[Ref | None]:
+        return [None if x is None else self.ref(x) for x in tensors]
+
+    def _flush(self, tensors: Operands) -> None:
+        for x in tensors:
+            if x is not None and x._buffer.deferred is not None:
+                with uncaptured():  # these writes were made before the call
+                    x._buffer.flush()
+
+    # What the engine and the backend report.
+
+    def intercept(
+        self, op: Op, inputs: Operands, attrs: Any, scalars: Sequence[Any], out: Operands | None
+    ) -> tuple[Tensor, ...]:
+        self._flush((*inputs, *(out or ())))
+        try:
+            results = op.run(inputs, attrs, scalars, out)
+        except BaseException:
+            self.give_up("an op in it raised")
+            raise
+        kernel, self._kernel = self._kernel, None
+        if kernel is not None:  # else the op was decomposed, and its parts are recorded
+            operands = self._refs(inputs), self._refs(results)
+            self.steps.append(Step(op, attrs, *operands, scalars, kernel, current_origin()))
+        return results
+
+    def before_launch(self, backend: Backend, launch: Launch) -> None:
+        if state.capture is self:
+            self._kernel = launch.kernel
+
+    def record(self, event: Event) -> None:
+        if state.capture is not self:
+            return
+        if event.kind == "allocate":
+            self._slot(event.subject, Role.TEMPORARY)
+            self._newest = weakref.ref(event.subject)
+        elif event.kind == "upload":
+            self._keep(event.subject)
+        elif event.kind == "download":
+            self.refuse_read()
+
+    def _keep(self, array: Array) -> None:
+        """Make the data that has just gone into the newest buffer a constant of the call."""
+        buffer = None if self._newest is None else self._newest()
+        if buffer is None or buffer.nbytes != array.nbytes:
+            self.give_up("it loads data from the host")
+        elif array.size:
+            target = view(buffer, dense(array.dtype, (array.size,)), 0)
+            with part_of_transfer(buffer.backend):
+                with uncaptured():
+                    kept = converted(target, target.dtype)
+                self._slot(kept._buffer, Role.CONSTANT)
+                copy_into(target, kept)
+            self.uploads.append(Upload(kept._buffer, self.steps[-1]))
+        self._newest = None
+
+    # The hooks of `engine.capturing`.
+
+    def each_step(self, function: Callable[[], Sequence[Any] | None]) -> Sequence[Any]:
+        with uncaptured():
+            numbers = function() or ()
+        self.functions.append(function)
+        first, self._numbers = self._numbers, self._numbers + len(numbers)
+        return [varying(number, place) for place, number in enumerate(numbers, first)]
+
+    def guard(self, function: Callable[[], Any]) -> None:
+        if all(function != known for known, _ in self.guards):
+            with uncaptured():
+                self.guards.append((function, function()))
+
+    def attribute(self, owner: Any, name: str, *, reads: bool, writes: bool) -> None:
+        known = self.attributes.get((id(owner), name))
+        if known is None or known.owner() is not owner:
+            with uncaptured():
+                before = [getattr(owner, name)] if reads else []
+            known = self.attributes[id(owner), name] = Attribute(owner, name, before)
+        known.written |= writes
+
+    def gradient(self, leaf: Tensor, *, reads: bool) -> None:
+        if type(leaf) is StandIn:
+            leaf = leaf._real
+        elif any(leaf is x._real for x in self.stand_ins):
+            self.ref(leaf)  # an argument that was reached another way too
+        known = self.gradients.get(id(leaf))
+        if known is not None and known.leaf() is leaf:
+            return
+        before = None
+        if reads and (x := leaf._grad) is not None:
+            if x._buffer not in self.slots:
+                self._untagged.add(self._slot(x._buffer, Role.INPUT))
+            before = self.ref(x)
+        self.gradients[id(leaf)] = Gradient(weakref.ref(leaf), reads, before)
+
+    def on_host(self, function: Callable[..., object], tensors: Sequence[Tensor]) -> None:
+        self._flush(tensors)
+        step = Step(None, None, (), self._refs(tensors), origin=current_origin(), host=function)
+        with uncaptured():
+            function(*tensors)
+        self.steps.append(step)
+
+    def give_up(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def refuse_read(self) -> None:
+        self.give_up("it reads a value")
+        raise UnsupportedError(
+            "compile: a value cannot be read inside a compiled function, since replays run none "
+            "of its Python; return the tensor and read it outside, and use tl.where for `if`"
+        )

@@ -1,0 +1,201 @@
+"""A finished capture: when it may stand in for a call, and how it is replayed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tensorlab.backends.memory import Buffer
+from tensorlab.backends.registry import get_backend
+from tensorlab.compiler.arguments import Arguments, StandIn
+from tensorlab.compiler.capture import Capture
+from tensorlab.compiler.fusion import fused
+from tensorlab.compiler.results import Place, Results, found
+from tensorlab.compiler.schedule import Schedule
+from tensorlab.compiler.steps import Ref, Role, Slot, Step, without_dead_work
+from tensorlab.core.errors import OutOfMemoryError
+from tensorlab.engine.capturing import Watched, add_dependent
+from tensorlab.engine.tensor import Tensor
+
+Memory = dict[Slot, tuple[Buffer, int]]  # each slot's buffer, and how far offsets have moved
+
+
+def obstacle(capture: Capture) -> str | None:
+    """Why a call cannot be replayed, if it cannot. Its `Results` have been described."""
+
+    def kept_elsewhere() -> bool:
+        return any(s.role is Role.TEMPORARY and ref() for s, ref in capture.buffers.items())
+
+    if capture.obstacle is not None:
+        return capture.obstacle
+    if len(capture.backends) > 1:
+        return "it uses more than one backend"
+    if kept_elsewhere():
+        gc.collect()  # a reference cycle may be all that keeps it
+        if kept_elsewhere():
+            return "it stores a new tensor outside itself; return it, or write it with copy_"
+    if any(s.role is Role.HELD and ref() is None for s, ref in capture.buffers.items()):
+        return "it uses up a tensor from outside; pass that as an argument"
+    return None
+
+
+def _same_object(tensors: Sequence[Tensor]) -> list[int]:
+    """For each tensor, the first position at which that very object stands."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(x), position) for position, x in enumerate(tensors)]
+
+
+class Recording:
+    """One captured call. It refers weakly to the memory that it holds in common with the user."""
+
+    def __init__(
+        self, key: list[Any], capture: Capture, results: Results, watched: list[Watched]
+    ) -> None:
+        self.key = key
+        self.is_stale = False
+        self._results = results
+        self._watched = watched
+        self._functions = capture.functions
+        self._guards = capture.guards
+        self._arguments = capture.arguments
+        self._pattern = _same_object(capture.stand_ins) if any(capture.was_tracked) else None
+        self._note_attributes(capture)
+
+        self._backend = next(iter(capture.backends), None) or get_backend()
+        constants = {capture.slots[upload.kept]: upload.kept for upload in capture.uploads}
+        steps = without_dead_work(_using_constants(capture, constants))
+        steps = without_dead_work(fused(self._backend, steps))
+        self._schedule = Schedule(self._backend, steps)
+        self._constants = constants
+        self._held = {s: ref for s, ref in capture.buffers.items() if s.role is Role.HELD}
+        self._inputs = [s for s in capture.buffers if s.role is Role.INPUT]
+        self._fresh = [s for s in capture.buffers if s.role is Role.RESULT]
+        written = {ref.slot for step in steps for ref in step.writes()}
+        self._written = [s for s in (*self._held, *self._inputs) if s in written]
+        self._memory_ids = {id(ref()) for ref in self._held.values()}
+        for slot, ref in [
+            *self._held.items(),
+            *((s, weakref.ref(b)) for s, b in constants.items()),
+        ]:
+            self._schedule.bind(slot, ref())  # type: ignore[arg-type]
+        with contextlib.suppress(OutOfMemoryError):  # the call itself has succeeded
+            self._schedule.acquire()
+        add_dependent(self)
+
+    def _note_attributes(self, capture: Capture) -> None:
+        self._required: list[tuple[Any, str, Any]] = []
+        self._assigned: list[tuple[Any, str, Any]] = []
+        for attribute in capture.attributes.values():
+            owner: Any = attribute.owner()
+            if owner is None:
+                continue
+            value = getattr(owner, attribute.name)
+            if type(owner) is StandIn:  # the key has its flag
+                owner = Place([x is owner for x in capture.stand_ins].index(True))
+            elif isinstance(owner, Tensor) and _is_made(capture, owner):
+                continue
+            elif attribute.before:
+                self._required.append((owner, attribute.name, attribute.before[0]))
+            if attribute.written:
+                self._assigned.append((owner, attribute.name, value))
+
+    def before_toggle(self, x: Tensor) -> None:
+        if id(x._buffer) in self._memory_ids and all(x is not y for y, _, _ in self._required):
+            self._required.append((x, "requires_grad", x._tracked))
+
+    def before_move(self, x: Tensor) -> None:
+        self.is_stale |= id(x._buffer) in self._memory_ids
+
+    def release(self) -> None:
+        """Give the memory of temporaries back until the next replay."""
+        self._schedule.release()
+
+    def match(self, arguments: Arguments) -> Memory | None:
+        """The memory that a replay would use, if this recording is right for the call."""
+        for watched, value in zip(self._watched, arguments.values, strict=True):
+            for name in watched._uses:
+                old = watched._value
+                if (value != old) if name is None else getattr(value, name) != getattr(old, name):
+                    return None
+            watched._cell[0] = value
+        memory: Memory = {}
+        for slot, ref in self._held.items():
+            buffer = ref()
+            if buffer is None:
+                self.is_stale = True
+                return None
+            memory[slot] = buffer, 0
+        tensors = arguments.tensors
+        if self.is_stale or (self._pattern and self._pattern != _same_object(tensors)):
+            return None
+        for owner, name, value in self._required:
+            if getattr(owner, name) != value:
+                return None
+        for x, expected in zip(tensors, self._arguments, strict=True):
+            if not _bind(memory, x, expected):
+                return None
+        for owner, before in self._results.incoming:
+            gradient = found(owner, tensors)._grad
+            if (gradient is None) != (before is None):
+                return None
+            if before is not None and not _bind(memory, gradient, before):
+                return None
+        inputs = {id(memory[slot][0]) for slot in self._inputs}
+        if len(inputs) < len(self._inputs) or not inputs.isdisjoint(self._memory_ids):
+            return None  # memory is shared that was not when the call was captured
+        return memory if all(guard() == value for guard, value in self._guards) else None
+
+    def prepare(self, arguments: Arguments, memory: Memory) -> None:
+        """Allocate what a replay needs. If this fails, the call can still be made eagerly."""
+        for owner in self._results.cleared:
+            found(owner, arguments.tensors)._grad = None
+        for buffer, _ in memory.values():
+            if buffer.deferred is not None:
+                buffer.flush()
+        schedule, allocate = self._schedule, self._backend._allocate
+        schedule.acquire()
+        for slot in self._inputs:
+            schedule.bind(slot, *memory[slot])
+        for slot in self._fresh:
+            buffer = allocate(slot.nbytes)
+            memory[slot] = buffer, 0
+            schedule.bind(slot, buffer)
+
+    def replay(self, arguments: Arguments, memory: Memory) -> Any:
+        numbers: list[Any] = []
+        for function in self._functions:
+            numbers += function() or ()
+        for slot in self._written:
+            memory[slot][0].version += 1
+        self._schedule.run(numbers)
+        for owner, name, value in self._assigned:
+            setattr(found(owner, arguments.tensors), name, value)
+        return self._results.build(arguments.tensors, memory, numbers)
+
+
+def _bind(memory: Memory, x: Tensor, expected: Ref) -> bool:
+    """Let `x` take the place of `expected`, if that fits what else lies in its slot."""
+    slot, layout, offset = expected
+    wanted = x._buffer, x._offset - offset
+    return x._layout is layout and memory.setdefault(slot, wanted) == wanted
+
+
+def _is_made(capture: Capture, x: Tensor) -> bool:
+    slot = capture.slots.get(x._buffer)
+    return slot is not None and slot.role is not Role.HELD
+
+
+def _using_constants(capture: Capture, constants: dict[Slot, Buffer]) -> list[Step]:
+    """The steps, with uploaded data read where it is kept unless the call changes or returns it."""
+    writes = Counter(ref.slot for step in capture.steps for ref in step.writes())
+    needless = set()
+    for kept, step in capture.uploads:
+        slot = next(step.writes()).slot
+        if slot.role is Role.TEMPORARY and writes[slot] == 1:
+            slot.role, constants[slot] = Role.CONSTANT, kept
+            needless.add(step)
+    return [step for step in capture.steps if step not in needless]

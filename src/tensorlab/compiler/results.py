@@ -1,0 +1,219 @@
+"""What a call leaves behind: its results with their autograd graph, and gradients on leaves."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tensorlab.compiler import trees
+from tensorlab.compiler.capture import Capture
+from tensorlab.compiler.steps import Ref, Role, Slot, Varying
+from tensorlab.engine import autograd
+from tensorlab.engine.autograd import Node, Rule
+from tensorlab.engine.capturing import Watched, plain
+from tensorlab.engine.dispatch import Op
+from tensorlab.engine.state import changed, state
+from tensorlab.engine.tensor import Tensor, view
+from tensorlab.matrix import Matrix
+
+
+class Place:
+    """Stands for a tensor that differs from call to call: an argument, or one that is made."""
+
+    __slots__ = ("as_matrix", "number")
+
+    def __init__(self, number: int, as_matrix: bool = False) -> None:
+        self.number = number
+        self.as_matrix = as_matrix
+
+
+class _Edge(NamedTuple):
+    node: int  # a position in `Results._nodes`
+    output: int
+
+
+class _Made(NamedTuple):
+    ref: Ref
+    tracked: bool
+    source: Any  # an edge
+
+
+class _Node(NamedTuple):
+    original: Node  # without its edges and saved values
+    edges: list[Any]
+    saved: list[tuple[Ref, bool] | None] | None  # and whether each is still as it was saved
+
+
+class Results:
+    """Describes the objects that a captured call made, so that each replay can make them anew.
+
+    Every buffer that they reach becomes a RESULT slot.
+    """
+
+    def __init__(self, capture: Capture, result: Any) -> None:
+        self._capture = capture
+        self._count = len(capture.stand_ins)
+        self._places = {id(x): n for n, x in enumerate(capture.stand_ins)}
+        self._sources = {id(x._source): n for n, x in enumerate(capture.stand_ins) if x._source}
+        self._made: list[_Made] = []
+        self._nodes: list[_Node] = []
+        self._numbers: dict[Node, int] = {}
+        self._waiting: list[Node] = []
+        self._tree = trees.mapped(self._described, result)
+        self._add_nodes()
+
+        #: Leaves whose gradient from before the call is an input, or must be absent.
+        self.incoming: list[tuple[Any, Ref | None]] = []
+        #: Leaves whose old gradient the call drops unseen.
+        self.cleared: list[Any] = []
+        self._gradients: list[tuple[Any, Any]] = []
+        for gradient in capture.gradients.values():
+            if (leaf := gradient.leaf()) is not None:
+                self._add_gradient(leaf, gradient.read, gradient.before)
+        self._add_nodes()
+        self._order = sorted(range(len(self._nodes)), key=lambda n: self._nodes[n].original.order)
+        del self._capture, self._places, self._sources, self._numbers
+
+    def _described(self, leaf: Any) -> Any:
+        if type(leaf) is Watched:
+            return plain(leaf)
+        if isinstance(leaf, Matrix) and leaf._tensor is not None:
+            place = self._tensor(leaf._tensor)
+            return Place(place.number, as_matrix=True) if isinstance(place, Place) else leaf
+        return self._tensor(leaf) if isinstance(leaf, Tensor) else leaf
+
+    def _kept(self, x: Tensor) -> Ref:
+        ref = self._capture.ref(x)
+        if ref.slot.role is Role.TEMPORARY:
+            ref.slot.role = Role.RESULT
+        return ref
+
+    def _tensor(self, x: Tensor) -> Place | Tensor:
+        if id(x) not in self._places:
+            ref = self._kept(x)
+            is_old = x._source is None or x._source[0].order < self._capture.first_node
+            if ref.slot.role is Role.HELD and is_old:
+                return x
+            self._places[id(x)] = self._count + len(self._made)
+            self._made.append(_Made(ref, x._tracked, self._edge(x._source)))
+        return Place(self._places[id(x)])
+
+    def _edge(self, edge: Any) -> Any:
+        if edge is None:
+            return None
+        if isinstance(edge, Tensor):
+            return self._tensor(edge)
+        node, output = edge
+        if node.order < self._capture.first_node:
+            return Place(self._sources[id(edge)]) if id(edge) in self._sources else edge
+        if node not in self._numbers:
+            self._numbers[node] = len(self._numbers)
+            self._waiting.append(node)
+        return _Edge(self._numbers[node], output)
+
+    def _add_nodes(self) -> None:
+        while self._waiting:
+            self._add_node(self._waiting.pop(0))
+
+    def _add_node(self, node: Node) -> None:
+        bare = _like(node)
+        bare.order, saved = node.order, None
+        if node.saved is not None:
+            bare.rule = node.rule
+            saved = [
+                None if x is None else (self._kept(x), x._buffer.version == version)
+                for x, version in zip(node.saved, node.versions, strict=True)
+            ]
+        self._nodes.append(_Node(bare, [self._edge(edge) for edge in node.edges], saved))
+
+    def _add_gradient(self, leaf: Tensor, read: bool, before: Ref | None) -> None:
+        owner: Any = leaf
+        for number, x in enumerate(self._capture.stand_ins):
+            if x._real is leaf:
+                owner = Place(number)
+        if id(leaf) in self._places:  # made by the call, so it had no gradient before
+            owner = Place(self._places[id(leaf)])
+        elif read:
+            self.incoming.append((owner, before))
+        else:
+            self.cleared.append(owner)
+        after = leaf._grad
+        if after is None:
+            if before is not None:
+                self._gradients.append((owner, None))
+        elif self._capture.ref(after) != before:
+            self._gradients.append((owner, self._tensor(after)))
+
+    def build(
+        self, arguments: Sequence[Tensor], memory: dict[Slot, Any], numbers: Sequence[Any]
+    ) -> Any:
+        """Set the gradients and return the result. `memory` has each slot's buffer and shift."""
+        tensors = list(arguments)
+        for (slot, layout, offset), _, _ in self._made:
+            buffer, shift = memory[slot]
+            tensors.append(view(buffer, layout, offset + shift))
+        if self._nodes or any(made.tracked for made in self._made):
+            self._link(tensors, memory, numbers)
+        for owner, gradient in self._gradients:
+            found(owner, tensors)._grad = found(gradient, tensors)
+        if type(self._tree) is Place:
+            return found(self._tree, tensors)
+        return trees.mapped(lambda leaf: found(leaf, tensors), self._tree)
+
+    def _link(self, tensors: list[Tensor], memory: dict[Slot, Any], numbers: Sequence[Any]) -> None:
+        nodes = [_like(template.original) for template in self._nodes]
+
+        def linked(edge: Any) -> Any:
+            if type(edge) is _Edge:
+                return nodes[edge.node], edge.output
+            if type(edge) is Place:
+                return tensors[edge.number]._source or tensors[edge.number]
+            return edge
+
+        for x, made in zip(tensors[self._count :], self._made, strict=True):
+            if made.tracked:
+                x._tracked, x._source = True, linked(made.source)
+        for position in self._order:
+            node, (original, edges, saved) = nodes[position], self._nodes[position]
+            node.order, node.edges = next(autograd.order), [linked(edge) for edge in edges]
+            if saved is None:
+                continue
+            rule = original.rule
+            node.rule = functools.partial(_with_numbers, rule, numbers) if numbers else rule
+            node.saved = []
+            for item in saved:
+                value, version = None, 0
+                if item is not None:
+                    (slot, layout, offset), is_intact = item
+                    buffer, shift = memory[slot]
+                    value = view(buffer, layout, offset + shift)
+                    version = buffer.version if is_intact else -1
+                node.saved.append(value)
+                node.versions.append(version)
+
+
+def found(leaf: Any, tensors: Sequence[Tensor]) -> Any:
+    """What `leaf` stands for in a call with these tensors."""
+    if type(leaf) is not Place:
+        return leaf
+    return Matrix.from_tensor(tensors[leaf.number]) if leaf.as_matrix else tensors[leaf.number]
+
+
+def _like(node: Node) -> Node:
+    result = Node()
+    result.name, result.origin, result.outputs = node.name, node.origin, node.outputs
+    result.saved, result.versions = None, []
+    return result
+
+
+def _with_numbers(rule: Rule, numbers: Sequence[Any], *args: Any) -> Any:
+    """Run a captured gradient rule with the random draws of a later call."""
+    outer = state.interceptor or Op.run
+
+    def intercept(op: Op, inputs: Any, attrs: Any, scalars: Sequence[Any], out: Any) -> Any:
+        fresh = [numbers[s.place] if isinstance(s, Varying) else s for s in scalars]
+        return outer(op, inputs, attrs, fresh, out)
+
+    with changed(interceptor=intercept):
+        return rule(*args)
