@@ -167,7 +167,21 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 # Loaded on first use, to keep `import tensorlab` short.
-_LAZY = {"testing": "tensorlab.testing"}
+_LAZY = {
+    "testing": "tensorlab.testing",
+    "distributed": "tensorlab.distributed",
+    **dict.fromkeys(("profile", "budget", "compare"), "tensorlab.profiling"),
+    **dict.fromkeys(("compile", "autocast"), "tensorlab.compiler"),
+    **dict.fromkeys(("save", "load"), "tensorlab.io"),
+    **dict.fromkeys(("save_checkpoint", "load_checkpoint"), "tensorlab.io.checkpoint"),
+    **dict.fromkeys(("quantize", "QuantizedWeight"), "tensorlab.ops.quantize"),
+    "from_pretrained": "tensorlab.models.pretrained",
+    "moba_attention": "tensorlab.ops.moba",
+    "Function": "tensorlab.ops.custom_function",
+    "gpu_kernel": "tensorlab.ops.custom_kernel",
+    "plugin": "tensorlab.plugin",
+    "register_backend": "tensorlab.backends.registry",
+}
 
 
 def __getattr__(name: str) -> Any:

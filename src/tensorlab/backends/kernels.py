@@ -60,7 +60,7 @@ from typing import Any, NamedTuple
 
 from tensorlab.backends.memory import Buffer
 from tensorlab.core.dtypes import DType, Scalar
-from tensorlab.core.errors import InvalidIndexError
+from tensorlab.core.errors import InvalidIndexError, ShapeError
 from tensorlab.core.layout import Layout, Shape, broadcast
 from tensorlab.core.program import Program
 
@@ -113,8 +113,18 @@ class Indexing(NamedTuple):
     wrap: bool  # whether -N..-1 count from the end, rather than being out of range
 
 
+class Fault(str):
+    """A label that is the whole message: its gather only checks a condition on the device."""
+
+
+class _FaultError(ShapeError, InvalidIndexError):
+    """What the same check raises on the host, and what a device's error flag raises."""
+
+
 def bad_index(label: str, size: int, value: int | None = None) -> InvalidIndexError:
     """The error for an index outside an axis of `size`."""
+    if isinstance(label, Fault):
+        return _FaultError(label)
     which = "an index" if value is None else f"index {value}"
     return InvalidIndexError(f"{label}: {which} is out of range for an axis of size {size}")
 

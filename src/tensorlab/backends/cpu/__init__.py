@@ -1,5 +1,17 @@
 """The tuned CPU backend."""
 
-from tensorlab.backends.cpu.backend import CpuBackend, open_device
+from __future__ import annotations
 
-__all__ = ["CpuBackend", "open_device"]
+from tensorlab.backends.base import Backend
+from tensorlab.backends.cpu.machine import processor_name
+from tensorlab.backends.numpy_backend import NumpyBackend, check_single_device
+
+
+def open_device(index: int) -> Backend:
+    check_single_device("cpu", index)
+    try:
+        from tensorlab.backends.cpu.backend import CpuBackend
+    except ImportError:
+        problem = "plain NumPy: the C kernels are not built; reinstall with gcc or clang"
+        return NumpyBackend("cpu", f"{processor_name()} ({problem})")
+    return CpuBackend()

@@ -1,16 +1,38 @@
-"""NumPy storage with compiled SIMD kernels."""
+"""NumPy storage with compiled SIMD kernels. What they cannot take runs in NumPy."""
 
 from __future__ import annotations
 
-from tensorlab.backends.base import Backend
-from tensorlab.backends.numpy_backend import NumpyBackend, check_single_device
+import os
+from collections.abc import Sequence
+
+from tensorlab.backends.batch import Batch
+from tensorlab.backends.cpu.machine import processor_name, thread_count
+from tensorlab.backends.cpu.native import NativeBatch, Target, kernel_sets
+from tensorlab.backends.cpu.planners import PLANNERS
+from tensorlab.backends.kernels import Kernel, Launch, Request
+from tensorlab.backends.numpy_backend import NumpyBackend
+from tensorlab.core import checks
+
+
+def default_target() -> Target:
+    """The best kernel set, or $TENSORLAB_CPU_ISA, on the threads that this process may use."""
+    sets = kernel_sets()
+    name = os.environ.get("TENSORLAB_CPU_ISA", "").strip().lower() or next(iter(sets))
+    return Target(
+        sets[checks.choice("TENSORLAB_CPU_ISA", "kernel set", name, sets)], thread_count()
+    )
 
 
 class CpuBackend(NumpyBackend):
-    def __init__(self) -> None:
-        super().__init__("cpu", "plain NumPy (the compiled kernels are not built)")
+    def __init__(self, target: Target | None = None) -> None:
+        self._target = target = target or default_target()
+        self.panel_width = target.isa.tile_cols
+        threads = "1 thread" if target.threads == 1 else f"{target.threads} threads"
+        super().__init__("cpu", f"{processor_name()} ({target.isa.name} kernels, {threads})")
 
+    def plan(self, request: Request) -> Kernel | None:
+        planner = PLANNERS.get(request.op)
+        return (planner and planner(self._target, request)) or super().plan(request)
 
-def open_device(index: int) -> Backend:
-    check_single_device("cpu", index)
-    return CpuBackend()
+    def plan_batch(self, launches: Sequence[Launch]) -> Batch:
+        return NativeBatch(launches)

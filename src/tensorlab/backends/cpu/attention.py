@@ -1,0 +1,52 @@
+"""Plans attention for attention.c, attention_backward.c and attention_decode.c."""
+
+from __future__ import annotations
+
+from tensorlab.backends.cpu.native import FLOAT_CODES, Target, parts_of, round_up
+from tensorlab.backends.kernels import Kernel, Request
+from tensorlab.core.layout import Layout, Shape
+
+_GROUP = 256  # as in attention.c
+_MAX_HEAD = 256
+_DECODE_QUERIES = 3
+_SPARSE_RANGE = 4096  # enough queries that those which chose one chunk fill the lanes
+
+
+def _strides(layout: Layout | None, count: int) -> Shape:
+    return (0,) * count if layout is None else layout.strides[:count]
+
+
+def plan(target: Target, request: Request) -> Kernel | None:
+    q, k, v, spans, keep, bias, chosen = request.inputs[:7]
+    (batch, queries, heads, width), (_, keys, kv_heads, _) = q.shape, k.shape
+    if q.dtype not in FLOAT_CODES or width > _MAX_HEAD or max(queries, keys) >= 2**31:
+        return None
+    if batch * heads * queries * keys * width < 2**18:  # not worth a second thread
+        target = Target(target.isa, 1)
+    name, threads, row_bytes = request.op, target.threads, 4 * round_up(width, target.isa.lanes)
+    is_backward = name == "attention_backward"
+
+    # Shorter ranges of queries make more tasks, but each has to load the keys.
+    longest, shortest = (
+        (_GROUP, target.isa.tile_cols) if chosen is None else (_SPARSE_RANGE, _GROUP)
+    )
+    span = parts_of(batch * heads * queries, 2 * threads)
+    span = min(round_up(min(span, queries), shortest), longest)
+    scratch = 0 if chosen is None else threads * span * row_bytes
+    parts = 1
+    if is_backward:
+        owners = batch * kv_heads
+        if owners % threads and owners < 4 * threads:
+            parts = min(parts_of(2 * threads, owners), heads // kv_heads * parts_of(queries, span))
+        scratch += (owners * parts if parts > 1 else threads) * 2 * keys * row_bytes
+    elif queries <= _DECODE_QUERIES and keep is bias is chosen is None:
+        name, span = "attention_decode", target.share(batch * heads, 2 * queries * keys * width)
+
+    diagonal = keys if request.attrs.diagonal is None else request.attrs.diagonal
+    words = [batch, queries, keys, heads, kv_heads, width, FLOAT_CODES[q.dtype]]
+    for layout, count in ((q, 3), (k, 3), (v, 3), (spans, 3), (keep, 4), (bias, 4)):
+        words += _strides(layout, count)
+    words += [diagonal, request.attrs.chunk, 0 if chosen is None else chosen.shape[3], span, parts]
+    for layout in request.outputs[:3] if is_backward else (None,) * 3:
+        words += _strides(layout, 3)
+    return target.kernel(name, request, words, scratch=scratch)

@@ -1,0 +1,161 @@
+// The gradients of attention in one pass, with the weights computed again from the saved lse.
+// A task owns the dk and dv of one key head, so nothing is added atomically. With too few key heads
+// for the threads, the queries of each are dealt out to several parts, which are summed at the end.
+//
+// Scratch, in float rows of the padded width: dk and dv, [2, keys], for each part of each key head,
+// or for each thread if there is one part; then, with chosen chunks, dq, [range], for each thread.
+
+enum { AT_DOUT = AT_LSE + 1, AT_DQ, AT_DK, AT_DV, AT_DSCORES, AT_SCRATCH };
+
+typedef struct {
+    float *memory, *dk, *dv;
+    float *dq;  // with chosen chunks: the sums so far for the range
+    i64 first;
+} Backward;
+
+// sums [keys, padded width] += weights [keys, queries] times rows [queries, padded width].
+static void add_to_keys(float *sums, const float *weights, const float *rows, const Pair *pair, i64 padded) {
+    for (i64 d = 0; d < padded; d += TILE_COLS)
+        run_tiles((Tile){.depth = pair->queries, .cols = smaller(TILE_COLS, padded - d), .a = weights,
+                         .a_row = TILE_COLS, .a_step = 1, .b = rows + d, .b_step = padded,
+                         .c = sums + d, .c_row = padded, .add = sums + d, .add_row = padded},
+                  pair->keys, 0);
+}
+
+// Turns scores into weights, and the weights' gradients into the scores'.
+static void score_gradients(float *scores, float *gradients, const Pair *pair, const float *lse, const float *mean) {
+    EACH_VECTOR(i, pair->lanes) {
+        const vf shift = load(lse + i), centre = load(mean + i);
+        for (i64 at = i; at < pair->keys * TILE_COLS; at += TILE_COLS) {
+            const vf weight = exp_weight(load(scores + at) - shift);
+            store(scores + at, weight);
+            store(gradients + at, pick(weight == 0.0f, splat(0), weight * (load(gradients + at) - centre)));
+        }
+    }
+}
+
+static void store_score_gradients(const Call *call, const Pair *pair, const float *gradients) {
+    const Attention *p = call->plan;
+    const Group *g = pair->group;
+    for (i64 i = 0; i < pair->queries; i++) {
+        const i64 row = (g->batch * p->heads + g->head) * p->queries + g->row[pair->first + i];
+        copy_elements((float *)call->data[AT_DSCORES] + row * p->keys + pair->key, 1, gradients + i, TILE_COLS, pair->keys, 4);
+    }
+}
+
+static void backward_group(const Call *call, const Group *g, void *state) {
+    const Attention *p = call->plan;
+    const Backward *b = state;
+    const float scale = (float)call->scalars[0];
+    const i64 width = p->width, padded = round_up(width, LANES), lanes = round_up(g->count, TILE_COLS);
+    float *q_rows = b->memory, *dout_rows = q_rows + lanes * padded, *q = dout_rows + lanes * padded;
+    float *dout = q + lanes * padded, *dq = dout + lanes * padded, *scores = dq + lanes * padded;
+    float *gradients = scores + KEY_TILE * TILE_COLS, lse[GROUP], mean[GROUP];
+    Keys keys;
+    start_keys(call, g, &keys, gradients + KEY_TILE * TILE_COLS);
+
+    // `mean` is the weighted mean of the weights' gradients, which equals dout . out.
+    gather_rows(dout_rows, dense_head_of(call->data[AT_DOUT], p, g->batch, g->head), g, width, 1);
+    gather_rows(q_rows, dense_head_of(call->data[AT_OUT], p, g->batch, g->head), g, width, 1);
+    for (i64 i = 0; i < lanes; i++) {
+        vf sum = {0};
+        EACH_VECTOR(d, i < g->count ? width : 0) sum += load(dout_rows + i * padded + d) * load(q_rows + i * padded + d);
+        mean[i] = lane_sum(sum), lse[i] = i < g->count ? lse_of(call, g->batch, g->head)[g->row[i]] : INFINITY;
+    }
+    gather_rows(q_rows, head_of(call->data[AT_Q], p, p->q_stride, g->batch, g->head), g, width, scale);
+    for (i64 i = 0; i < g->count; i++) {  // a query that sees no key gives nothing to any, even if NaN
+        if (lse[i] != INFINITY) continue;
+        memset(q_rows + i * padded, 0, padded * sizeof(float));
+        memset(dout_rows + i * padded, 0, padded * sizeof(float));
+    }
+    rows_to_panels(q, q_rows, g->count, width);
+    rows_to_panels(dout, dout_rows, g->count, width);
+    memset(dq, 0, lanes * width * sizeof *dq);
+    Reach reach[GROUP / TILE_COLS], all = reach_of(g, 0, g->count);
+    for (i64 first = 0; first < g->count; first += TILE_COLS)
+        reach[first / TILE_COLS] = reach_of(g, first, pair_of(g, first).queries);
+
+    for (i64 key = all.start; key < all.end; key += KEY_TILE) {
+        const i64 end = smaller(key + KEY_TILE, all.end);
+        next_keys(&keys, key, end, all.end, width);
+        for (i64 first = 0; first < g->count; first += TILE_COLS) {
+            Pair pair = pair_of(g, first);
+            if (!fit_pair(call, &pair, reach[first / TILE_COLS], key, end)) continue;
+            const i64 skipped = (pair.key - key) * padded;
+            times_panel(scores, keys.k + skipped, q + first * width, &pair, width, &keys.ahead);
+            mask_scores(call, &pair, scores);
+            times_panel(gradients, keys.v + skipped, dout + first * width, &pair, width, &keys.ahead);
+            score_gradients(scores, gradients, &pair, lse + first, mean + first);
+            if (call->data[AT_DSCORES]) store_score_gradients(call, &pair, gradients);
+            add_to_keys(b->dv + pair.key * padded, scores, dout_rows + first * padded, &pair, padded);
+            add_to_keys(b->dk + pair.key * padded, gradients, q_rows + first * padded, &pair, padded);
+            add_weighted_rows(dq + first * width, NULL, keys.k + skipped, keys.k_finite, gradients, &pair, width);
+        }
+    }
+
+    panels_to_rows(q_rows, dq, g->count, width);
+    const Grid out = head_of(call->data[AT_DQ], p, p->dq_stride, g->batch, g->head);
+    for (i64 i = 0; i < g->count; i++) {
+        float *sum = b->dq ? b->dq + (g->row[i] - b->first) * padded : NULL;
+        EACH_VECTOR(d, width) {
+            const vf x = load(q_rows + i * padded + d) * scale;
+            if (sum) store(sum + d, load(sum + d) + x);
+            else put(line_of(out, g->row[i], width), d, x);
+        }
+    }
+}
+
+// Writes the dk and dv of a key head, from the sums of all its parts.
+static void store_key_gradients(const Call *call, i64 owner, const float *sums) {
+    const Attention *p = call->plan;
+    const i64 padded = round_up(p->width, LANES), size = p->keys * padded;
+    for (int which = 0; which < 2; which++) {
+        const Grid out = head_of(call->data[AT_DK + which], p, which ? p->dv_stride : p->dk_stride,
+                                 owner / p->kv_heads, owner % p->kv_heads);
+        for (i64 j = 0; j < p->keys; j++)
+            EACH_VECTOR(d, p->width) {
+                vf sum = {0};
+                for (i64 part = 0; part < p->parts; part++) sum += load(sums + (2 * part + which) * size + j * padded + d);
+                put(line_of(out, j, p->width), d, sum);
+            }
+    }
+}
+
+static void attention_backward_task(const Call *call, i64 task, const Worker *worker) {
+    const Attention *p = call->plan;
+    const i64 padded = round_up(p->width, LANES), size = p->keys * padded, shared = p->heads / p->kv_heads;
+    const i64 owner = task / p->parts, batch = owner / p->kv_heads;
+    const i64 holders = p->parts > 1 ? p->batch * p->kv_heads * p->parts : call->threads;
+    float *scratch = (float *)call->data[AT_SCRATCH];
+    Backward b = {(float *)worker->memory, scratch + 2 * size * (p->parts > 1 ? task : worker->slot)};
+    b.dv = b.dk + size;
+    if (call->data[AT_CHOSEN]) b.dq = scratch + 2 * size * holders + worker->slot * p->range * padded;
+    memset(b.dk, 0, 2 * size * sizeof(float));
+
+    for (i64 item = task % p->parts; item < shared * parts_of(p->queries, p->range); item += p->parts) {
+        const i64 head = owner % p->kv_heads * shared + item % shared;
+        const i64 first = b.first = item / shared * p->range, rows = smaller(p->range, p->queries - first);
+        if (call->data[AT_DSCORES])
+            memset((float *)call->data[AT_DSCORES] + ((batch * p->heads + head) * p->queries + first) * p->keys, 0,
+                   rows * p->keys * sizeof(float));
+        if (b.dq) memset(b.dq, 0, rows * padded * sizeof(float));
+        each_group(call, batch, head, first, first + rows, backward_group, &b);
+        const Grid dq = head_of(call->data[AT_DQ], p, p->dq_stride, batch, head);
+        for (i64 i = 0; b.dq && i < rows; i++)
+            copy_line(line_of(dq, first + i, p->width), row_of(b.dq + i * padded, F32, 0, p->width));
+    }
+    if (p->parts == 1) store_key_gradients(call, owner, b.dk);
+}
+
+static void sum_parts_task(const Call *call, i64 owner, const Worker *worker) {
+    const Attention *p = call->plan;
+    const i64 size = p->keys * round_up(p->width, LANES);
+    store_key_gradients(call, owner, (float *)call->data[AT_SCRATCH] + 2 * size * p->parts * owner);
+}
+
+static int attention_backward(Call *call) {
+    const Attention *p = call->plan;
+    parallel_for(call, p->batch * p->kv_heads * p->parts, attention_backward_task);
+    if (p->parts > 1) parallel_for(call, p->batch * p->kv_heads, sum_parts_task);
+    return 0;
+}

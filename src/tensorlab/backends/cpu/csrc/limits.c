@@ -1,0 +1,38 @@
+// The loops that the benchmark measures the machine with. Each task stores one float, so that the
+// compiler cannot drop its work.
+
+typedef struct {
+    i64 tasks, count;
+} Limit;
+
+// `count` rounds of 12 independent multiply-adds, in registers alone.
+static void fma_task(const Call *call, i64 task, const Worker *worker) {
+    const Limit *p = call->plan;
+    const vf factor = splat((float)call->scalars[0]), term = splat((float)call->scalars[1]);
+    vf x[12], total = {0};
+    UNROLL for (int i = 0; i < 12; i++) x[i] = term * (float)(i + 1);
+    for (i64 round = p->count; round > 0; round--)
+        UNROLL for (int i = 0; i < 12; i++) x[i] = x[i] * factor + term;
+    UNROLL for (int i = 0; i < 12; i++) total += x[i];
+    ((float *)call->data[0])[task] = lane_sum(total);
+}
+
+// Reads `count` floats, a multiple of 64, as four streams.
+static void read_task(const Call *call, i64 task, const Worker *worker) {
+    const Limit *p = call->plan;
+    const float *at = (float *)call->data[0] + task * p->count;
+    const i64 quarter = p->count / 4;
+    vf sum[4] = {{0}};
+    EACH_VECTOR(i, quarter) UNROLL for (int s = 0; s < 4; s++) sum[s] += load(at + s * quarter + i);
+    ((float *)call->data[1])[task] = lane_sum(sum[0] + sum[1] + sum[2] + sum[3]);
+}
+
+static int fma_loop(Call *call) {
+    parallel_for(call, ((const Limit *)call->plan)->tasks, fma_task);
+    return 0;
+}
+
+static int read_loop(Call *call) {
+    parallel_for(call, ((const Limit *)call->plan)->tasks, read_task);
+    return 0;
+}

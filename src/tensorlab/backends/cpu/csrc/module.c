@@ -1,0 +1,178 @@
+// The Python module: finds the kernels that this processor can run, and runs launches.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include "instructions.h"
+#include "runtime.h"
+
+// A launch with its buffers resolved. The addresses of its operands follow its scalars.
+typedef struct {
+    Kernel *kernel;
+    const void *plan;
+    i64 threads, scalar_count;
+    double scalars[];
+} Bound;
+
+// The fields of native.Prepared.
+enum { KERNEL, THREADS, PLAN, WIDTHS, BAD_INDEX, FIELD_COUNT };
+
+static PyObject *buffers_name, *offsets_name, *scalars_name, *block_name, *address_name;
+
+static int add_set(PyObject *sets, const char *name, const KernelSet *set, int bfloat16_dot) {
+    PyObject *kernels = PyDict_New();
+    if (!kernels) return -1;
+    for (const KernelEntry *entry = set->kernels; entry->name; entry++) {
+        PyObject *address = PyLong_FromVoidPtr((void *)entry->run);
+        int failed = !address || PyDict_SetItemString(kernels, entry->name, address) < 0;
+        Py_XDECREF(address);
+        if (failed) return Py_DECREF(kernels), -1;
+    }
+    PyObject *item = Py_BuildValue("siiiNN", name, set->lanes, set->tile_rows, set->tile_cols,
+                                   PyBool_FromLong(bfloat16_dot), kernels);
+    int result = item ? PyList_Append(sets, item) : -1;
+    Py_XDECREF(item);
+    return result;
+}
+
+static PyObject *kernel_sets(PyObject *module, PyObject *unused) {
+    PyObject *sets = PyList_New(0);
+    if (!sets) return NULL;
+    int failed = 0;
+#if defined(__x86_64__)
+    // The builtin also checks that the system saves the wide registers.
+    unsigned a, b, c, d;
+    int f16c = __get_cpuid(1, &a, &b, &c, &d) && (c >> 29 & 1);
+    int avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    int avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    int bfloat16_dot = avx512 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+    if (bfloat16_dot) failed = add_set(sets, "avx512-bf16", &avx512_kernels, 1);
+    if (avx512) failed = failed || add_set(sets, "avx512", &avx512_kernels, 0);
+    if (avx2) failed = failed || add_set(sets, "avx2", &avx2_kernels, 0);
+#elif defined(__aarch64__)
+    failed = add_set(sets, "neon", &neon_kernels, 0);
+#endif
+    if (failed || add_set(sets, "baseline", &baseline_kernels, 0)) Py_CLEAR(sets);
+    return sets;
+}
+
+static PyObject *sequence_of(PyObject *launch, PyObject *name) {
+    PyObject *value = PyObject_GetAttr(launch, name);
+    PyObject *result = value ? PySequence_Fast(value, "a launch holds sequences") : NULL;
+    Py_XDECREF(value);
+    return result;
+}
+
+static char *address_of(PyObject *buffer) {
+    PyObject *block = PyObject_GetAttr(buffer, block_name);
+    PyObject *address = block ? PyObject_GetAttr(block, address_name) : NULL;
+    char *result = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    Py_XDECREF(block);
+    return result;
+}
+
+static PyObject *bound_from(PyObject *prepared, PyObject *buffers, PyObject *offsets,
+                            PyObject *scalars) {
+    PyObject *widths = PyTuple_GET_ITEM(prepared, WIDTHS);
+    Py_ssize_t count = PySequence_Fast_GET_SIZE(buffers);
+    Py_ssize_t scalar_count = PySequence_Fast_GET_SIZE(scalars);
+    if (count != PyBytes_Size(widths) || count != PySequence_Fast_GET_SIZE(offsets))
+        return PyErr_Format(PyExc_ValueError, "the launch does not have its kernel's operands");
+    PyObject *result = PyBytes_FromStringAndSize(NULL, sizeof(Bound) + 8 * (scalar_count + count));
+    if (!result) return NULL;
+    Bound *bound = (Bound *)PyBytes_AS_STRING(result);
+    bound->kernel = (Kernel *)PyLong_AsVoidPtr(PyTuple_GET_ITEM(prepared, KERNEL));
+    bound->threads = PyLong_AsLong(PyTuple_GET_ITEM(prepared, THREADS));
+    bound->plan = PyBytes_AsString(PyTuple_GET_ITEM(prepared, PLAN));
+    bound->scalar_count = scalar_count;
+    for (Py_ssize_t i = 0; i < scalar_count && !PyErr_Occurred(); i++)
+        bound->scalars[i] = PyFloat_AsDouble(PySequence_Fast_GET_ITEM(scalars, i));
+    char **data = (char **)(bound->scalars + scalar_count);
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
+        PyObject *buffer = PySequence_Fast_GET_ITEM(buffers, i);
+        data[i] = buffer == Py_None ? NULL : address_of(buffer);
+        if (data[i])
+            data[i] += PyLong_AsSsize_t(PySequence_Fast_GET_ITEM(offsets, i)) *
+                       PyBytes_AS_STRING(widths)[i];
+    }
+    if (PyErr_Occurred()) Py_CLEAR(result);
+    return result;
+}
+
+static PyObject *bind(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count != 2 || !PyTuple_Check(args[0]) || PyTuple_GET_SIZE(args[0]) != FIELD_COUNT)
+        return PyErr_Format(PyExc_TypeError, "expected a prepared kernel and a launch");
+    PyObject *buffers = sequence_of(args[1], buffers_name);
+    PyObject *offsets = buffers ? sequence_of(args[1], offsets_name) : NULL;
+    PyObject *scalars = offsets ? sequence_of(args[1], scalars_name) : NULL;
+    PyObject *result = scalars ? bound_from(args[0], buffers, offsets, scalars) : NULL;
+    Py_XDECREF(buffers);
+    Py_XDECREF(offsets);
+    Py_XDECREF(scalars);
+    return result;
+}
+
+// Needs no GIL: the record is immutable, and the caller holds it.
+static int execute(PyObject *record, i64 *bad_index) {
+    const Bound *bound = (const Bound *)PyBytes_AS_STRING(record);
+    Call call = {bound->plan, (char *const *)(bound->scalars + bound->scalar_count), bound->scalars,
+                 (int)bound->threads, 0};
+    int failed = bound->kernel(&call);
+    *bad_index = call.bad_index;
+    return failed;
+}
+
+static PyObject *run(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (!prepare_thread()) return PyErr_NoMemory();
+    PyObject *record = bind(module, args, count);
+    if (!record) return NULL;
+    i64 bad_index;
+    PyThreadState *thread = PyEval_SaveThread();
+    int failed = execute(record, &bad_index);
+    PyEval_RestoreThread(thread);
+    Py_DECREF(record);
+    if (!failed) Py_RETURN_NONE;
+    return PyObject_CallFunction(PyTuple_GET_ITEM(args[0], BAD_INDEX), "L", (long long)bad_index);
+}
+
+static PyObject *run_bound(PyObject *module, PyObject *list) {
+    if (!prepare_thread()) return PyErr_NoMemory();
+    PyObject *records = PySequence_Tuple(list);
+    if (!records) return NULL;
+    Py_ssize_t position = 0, count = PyTuple_GET_SIZE(records);
+    i64 bad_index = 0;
+    PyThreadState *thread = PyEval_SaveThread();
+    while (position < count && !execute(PyTuple_GET_ITEM(records, position), &bad_index)) position++;
+    PyEval_RestoreThread(thread);
+    Py_DECREF(records);
+    if (position == count) Py_RETURN_NONE;
+    return Py_BuildValue("nL", position, (long long)bad_index);
+}
+
+static PyMethodDef methods[] = {
+    {"kernel_sets", kernel_sets, METH_NOARGS, "The kernel sets that can run here, best first."},
+    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, "Run a prepared kernel's launch."},
+    {"bind", (PyCFunction)(void (*)(void))bind, METH_FASTCALL, "Resolve a launch for run_bound."},
+    {"run_bound", run_bound, METH_O, "Run launches. Gives (position, index) for a bad index."},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernels", NULL, -1, methods};
+
+PyMODINIT_FUNC PyInit__kernels(void) {
+    if (!(buffers_name = PyUnicode_InternFromString("buffers")) ||
+        !(offsets_name = PyUnicode_InternFromString("offsets")) ||
+        !(scalars_name = PyUnicode_InternFromString("scalars")) ||
+        !(block_name = PyUnicode_InternFromString("block")) ||
+        !(address_name = PyUnicode_InternFromString("address")))
+        return NULL;
+    PyObject *module = PyModule_Create(&definition);
+#define X(name, result) #name " "
+    if (module && PyModule_AddStringConstant(module, "instructions", INSTRUCTIONS(X)) < 0)
+        Py_CLEAR(module);
+    return module;
+}

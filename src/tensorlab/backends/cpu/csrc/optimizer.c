@@ -1,0 +1,83 @@
+// The squared norm of many tensors, and the optimizer step over many parameters. Their elements are
+// numbered end to end and dealt out evenly, so small and large tensors share the threads alike.
+
+typedef struct {
+    i64 end;  // one past the number of its last element
+    i64 dtype, gradient_dtype;
+} Member;
+
+typedef struct {
+    i64 count, task_elements;
+    i64 moments;  // 0 for SGD, 1 for momentum, 2 for AdamW; they are float32
+    Member member[];
+} Many;
+
+INLINE i64 many_tasks(const Many *p) { return parts_of(p->member[p->count - 1].end, p->task_elements); }
+
+// The part of tensor `t` that belongs to a task, as a line of `data`.
+INLINE Line part_of(const Many *p, i64 t, i64 task, char *data, i64 dtype) {
+    const i64 start = t ? p->member[t - 1].end : 0, first = larger(start, task * p->task_elements);
+    const i64 count = smaller(p->member[t].end, (task + 1) * p->task_elements) - first;
+    return (Line){data + (first - start) * width_of(dtype), dtype, 1, count};
+}
+
+// Scratch is a double for each task.
+static void sum_squares_task(const Call *call, i64 task, const Worker *worker) {
+    const Many *p = call->plan;
+    Sum sum = {0};
+    for (i64 t = 0; t < p->count; t++) {
+        const Line x = part_of(p, t, task, call->data[t], p->member[t].dtype);
+        EACH_VECTOR(i, x.count) {
+            const vf value = get(x, i);
+            sum_add(&sum, value * value);
+        }
+    }
+    ((double *)call->data[p->count + 1])[task] = sum_total(&sum);
+}
+
+static int sum_squares(Call *call) {
+    const Many *p = call->plan;
+    parallel_for(call, many_tasks(p), sum_squares_task);
+    double total = 0;
+    for (i64 task = 0; task < many_tasks(p); task++) total += ((double *)call->data[p->count + 1])[task];
+    *(float *)call->data[p->count] = (float)total;
+    return 0;
+}
+
+// The fields of kernels.StepScalars, which also states the rule.
+enum { LR, KEEP, L2, BETA1, REST1, BETA2, REST2, EPS, UNBIAS1, UNBIAS2, MAX_NORM, STEP_SCALARS };
+
+static void optimizer_task(const Call *call, i64 task, const Worker *worker) {
+    const Many *p = call->plan;
+    const i64 moments = p->moments;
+    float s[STEP_SCALARS], clip = 1;
+    for (int i = 0; i < STEP_SCALARS; i++) s[i] = (float)call->scalars[i];
+    if (call->data[0]) clip = fminf(s[MAX_NORM] / __builtin_sqrtf(*(float *)call->data[0]), 1);
+    for (i64 t = 0; t < p->count; t++) {
+        char *const *data = call->data + 1 + t;
+        const Line gradient = part_of(p, t, task, data[0], p->member[t].gradient_dtype);
+        const Line weight = part_of(p, t, task, data[p->count], p->member[t].dtype);
+        const Line first = moments > 0 ? part_of(p, t, task, data[2 * p->count], F32) : weight;
+        const Line second = moments > 1 ? part_of(p, t, task, data[3 * p->count], F32) : weight;
+        EACH_VECTOR(i, weight.count) {
+            const vf w = get(weight, i), g = get(gradient, i) * clip + s[L2] * w;
+            vf direction = g;
+            if (moments == 1) {
+                direction = s[BETA1] * get(first, i) + g;
+                put(first, i, direction);
+            } else if (moments == 2) {
+                const vf m = s[BETA1] * get(first, i) + s[REST1] * g;
+                const vf v = s[BETA2] * get(second, i) + s[REST2] * g * g;
+                put(first, i, m), put(second, i, v);
+                direction = m * s[UNBIAS1] / (vsqrt(v * s[UNBIAS2]) + s[EPS]);
+            }
+            put(weight, i, w * s[KEEP] - s[LR] * direction);
+        }
+    }
+}
+
+static int optimizer_step(Call *call) {
+    if (call->data[0] && !isfinite(*(float *)call->data[0])) return 0;
+    parallel_for(call, many_tasks(call->plan), optimizer_task);
+    return 0;
+}

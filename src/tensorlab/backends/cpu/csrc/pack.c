@@ -1,0 +1,93 @@
+// Copies a matrix of any float type and strides into the words that a tile reads.
+
+// What a word is: one float, or two bfloat16 values from adjacent columns or adjacent rows.
+enum { SINGLE, COLUMN_PAIRS, ROW_PAIRS };
+
+// Words in panels of `panel_cols` columns, which is a multiple of LANES: the word (row, col) is at
+// col / panel_cols * panel_stride + row * row_stride + col % panel_cols.
+typedef struct {
+    float *at;
+    i64 row_stride, panel_cols, panel_stride;
+} Panels;
+
+INLINE Panels plain_rows(float *at, i64 row_stride) {
+    return (Panels){at, row_stride, INT32_MAX / LANES * LANES, 0};
+}
+
+// The words at (row, col) and after it in a rows x cols matrix; zeros past its edge.
+INLINE vf words_at(Grid from, i64 rows, i64 cols, i64 row, i64 col, const i64 pairing, i64 round) {
+#if defined(AVX512)
+    if (pairing == COLUMN_PAIRS) {
+        Line line = line_of(from, row, cols);
+        if (from.dtype == BF16 && from.col_stride == 1 && 2 * (col + LANES) <= cols)
+            return load(line.at + 4 * col);
+        vf low = get(line, 2 * col), words;
+        vf high = 2 * col + LANES < cols ? get(line, 2 * col + LANES) : (vf){0};
+        __asm__("vcvtne2ps2bf16 %2, %1, %0" : "=v"(words) : "v"(high), "v"(low));
+        return words;
+    }
+    if (pairing == ROW_PAIRS) {
+        vf low = get(line_of(from, 2 * row, cols), col);
+        vf high = 2 * row + 1 < rows ? get(line_of(from, 2 * row + 1, cols), col) : (vf){0};
+        if (from.dtype != BF16) low = round_to_bfloat16(low), high = round_to_bfloat16(high);
+        return (vf)((vu)high | (vu)low >> 16);
+    }
+#endif
+    return rounded_to(get(line_of(from, row, cols), col), round);
+}
+
+INLINE void pack_as(Panels to, Grid from, i64 rows, i64 cols, const i64 pairing, i64 round,
+                    const int transposing) {
+    const i64 word_rows = pairing == ROW_PAIRS ? parts_of(rows, 2) : rows;
+    const i64 word_cols = pairing == COLUMN_PAIRS ? parts_of(cols, 2) : cols;
+    if (!transposing) {
+        for (i64 row = 0; row < word_rows; row++) {
+            float *panel = to.at + row * to.row_stride;
+            for (i64 first = 0; first < word_cols; first += to.panel_cols, panel += to.panel_stride)
+                EACH_VECTOR(i, smaller(to.panel_cols, word_cols - first))
+                    store(panel + i, words_at(from, rows, cols, row, first + i, pairing, round));
+        }
+        return;
+    }
+    // `from` is the transpose, so its rows become columns, a square of LANES at a time.
+    EACH_VECTOR(row, word_rows) {
+        float *column = to.at + row / to.panel_cols * to.panel_stride + row % to.panel_cols;
+        EACH_VECTOR(col, word_cols) {
+            vf square[LANES];
+            const int whole = row + LANES <= word_rows && col + LANES <= word_cols;
+            if (whole && pairing == SINGLE && from.dtype == F32 && round == F32) {
+                const float *at = (const float *)from.at + row * from.row_stride + col;
+                UNROLL for (int i = 0; i < LANES; i++) square[i] = load(at + i * from.row_stride);
+                transpose(square);
+                UNROLL for (int i = 0; i < LANES; i++) store(column + (col + i) * to.row_stride, square[i]);
+                continue;
+            }
+            _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++)
+                square[i] = row + i < word_rows ? words_at(from, rows, cols, row + i, col, pairing, round) : (vf){0};
+            transpose(square);
+            for (i64 i = 0; i < smaller(LANES, word_cols - col); i++)
+                store(column + (col + i) * to.row_stride, square[i]);
+        }
+    }
+}
+
+// Packs rows x cols of `from`, rounded to the dtype `round`. Each row of words is padded with zeros
+// to a whole vector.
+static void pack(Panels to, Grid from, i64 rows, i64 cols, i64 pairing, i64 round) {
+    if (round == from.dtype) round = F32;  // there is nothing to round
+    if (from.col_stride != 1 && from.row_stride == 1) {
+        from = (Grid){from.at, from.dtype, from.col_stride, 1};
+#if defined(AVX512)
+        if (pairing == ROW_PAIRS) return pack_as(to, from, cols, rows, COLUMN_PAIRS, round, 1);
+        if (pairing == COLUMN_PAIRS) return pack_as(to, from, cols, rows, ROW_PAIRS, round, 1);
+#endif
+        return pack_as(to, from, cols, rows, SINGLE, round, 1);
+    }
+#if defined(AVX512)
+    if (pairing == ROW_PAIRS) return pack_as(to, from, rows, cols, ROW_PAIRS, round, 0);
+    if (pairing == COLUMN_PAIRS) return pack_as(to, from, rows, cols, COLUMN_PAIRS, round, 0);
+#endif
+    if (from.dtype == F32 && from.col_stride == 1 && round == F32)  // the usual case, folded
+        return pack_as(to, (Grid){from.at, F32, from.row_stride, 1}, rows, cols, SINGLE, F32, 0);
+    pack_as(to, from, rows, cols, SINGLE, round, 0);
+}

@@ -1,0 +1,52 @@
+// What the kernels, the thread pool and the Python module share.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef int64_t i64;
+
+// The element types that kernels read and write. native.py uses the same numbers.
+enum { F32, F16, BF16, I32, U8 };
+
+#define MAX_THREADS 256
+#define WORKSPACE_BYTES (2 << 20)
+
+// One launch. `plan` is the kernel's own struct of int64 fields, which its planner packs in order.
+// `data` has the address of each input, then of each output, then of the scratch memory, if any.
+typedef struct {
+    const void *plan;
+    char *const *data;
+    const double *scalars;
+    int threads;
+    i64 bad_index;  // set by a kernel that returns 1
+} Call;
+
+typedef int Kernel(Call *call);
+
+typedef struct {
+    const char *name;
+    Kernel *run;
+} KernelEntry;
+
+// All kernels, built for one instruction set.
+typedef struct {
+    int lanes, tile_rows, tile_cols;
+    const KernelEntry *kernels;  // ends with a null name
+} KernelSet;
+
+extern const KernelSet avx512_kernels, avx2_kernels, neon_kernels, baseline_kernels;
+
+typedef struct {
+    int slot;      // below the call's thread count, and distinct among the threads of one call
+    char *memory;  // WORKSPACE_BYTES of this thread's own, aligned to 64
+} Worker;
+
+typedef void Task(const Call *call, i64 index, const Worker *worker);
+
+// Runs task 0...count-1 and returns when all are done. Which thread runs which task varies, so a
+// result may depend on the task's index but never on the worker.
+void parallel_for(const Call *call, i64 count, Task *task);
+
+// Readies the calling thread for `parallel_for`. Returns 0 if there is no memory.
+int prepare_thread(void);

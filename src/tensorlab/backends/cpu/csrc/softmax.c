@@ -1,0 +1,109 @@
+// Softmax and cross-entropy. A row stays in the cache, so reading it again costs less than saving
+// anything about it would.
+
+// The plan of a kernel that works on each row of dense [rows, cols] operands.
+typedef struct {
+    i64 rows, cols, task_rows;
+    i64 option;   // the op's attribute
+    i64 stride;   // of an operand with one value for each row
+    i64 dtype[6];  // of each operand
+} Rows;
+
+INLINE Line operand_row(const Call *call, int position, i64 row) {
+    const Rows *p = call->plan;
+    return row_of(call->data[position], p->dtype[position], row, p->cols);
+}
+
+#define EACH_ROW(row) EACH_OF_TASK(row, task, p->task_rows, p->rows)
+
+static int run_rows(Call *call, Task *task) {
+    const Rows *p = call->plan;
+    parallel_for(call, parts_of(p->rows, p->task_rows), task);
+    return 0;
+}
+
+typedef struct {
+    float largest, total;  // total is the sum of exp(x - largest)
+} Spread;
+
+static Spread spread_of(Line x) {
+    vf best = splat(-INFINITY);
+    EACH_VECTOR(i, x.count) best = greater_of(first_lanes(get(x, i), x.count - i, -INFINITY), best);
+    const float largest = lane_maximum(best);  // a NaN shows in the total
+    Sum sum = {0};
+    EACH_VECTOR(i, x.count) sum_add(&sum, first_lanes(exp_weight(get(x, i) - largest), x.count - i, 0));
+    return (Spread){largest, (float)sum_total(&sum)};
+}
+
+static void softmax_task(const Call *call, i64 task, const Worker *worker) {
+    const Rows *p = call->plan;
+    EACH_ROW(row) {
+        const Line x = operand_row(call, 0, row), y = operand_row(call, 1, row);
+        const Spread s = spread_of(x);
+        const float factor = p->option ? logf(s.total) : 1 / s.total;
+        if (p->option) EACH_VECTOR(i, x.count) put(y, i, (get(x, i) - s.largest) - factor);
+        else EACH_VECTOR(i, x.count) put(y, i, exp_weight(get(x, i) - s.largest) * factor);
+    }
+}
+
+static void softmax_backward_task(const Call *call, i64 task, const Worker *worker) {
+    const Rows *p = call->plan;
+    EACH_ROW(row) {
+        const Line y = operand_row(call, 0, row), dy = operand_row(call, 1, row), dx = operand_row(call, 2, row);
+        Sum sum = {0};
+        EACH_VECTOR(i, y.count) sum_add(&sum, p->option ? get(dy, i) : get(dy, i) * get(y, i));
+        const float total = (float)sum_total(&sum);
+        if (p->option) EACH_VECTOR(i, y.count) put(dx, i, get(dy, i) - exp_weight(get(y, i)) * total);
+        else EACH_VECTOR(i, y.count) put(dx, i, get(y, i) * (get(dy, i) - total));
+    }
+}
+
+static int softmax(Call *call) { return run_rows(call, softmax_task); }
+static int softmax_backward(Call *call) { return run_rows(call, softmax_backward_task); }
+
+static int has_bad_target(Call *call) {
+    const Rows *p = call->plan;
+    for (i64 row = 0; row < p->rows; row++) {
+        i64 target = ((const int32_t *)call->data[1])[row];
+        if (target != p->option && (target < 0 || target >= p->cols)) return call->bad_index = target, 1;
+    }
+    return 0;
+}
+
+static void cross_entropy_task(const Call *call, i64 task, const Worker *worker) {
+    const Rows *p = call->plan;
+    float *losses = (float *)call->data[2], *counted = (float *)call->data[3];
+    EACH_ROW(row) {
+        const i64 target = ((const int32_t *)call->data[1])[row];
+        losses[row] = counted[row] = 0;
+        if (target == p->option) continue;
+        const Line x = operand_row(call, 0, row);
+        const Spread s = spread_of(x);
+        losses[row] = logf(s.total) - (get_one(x, target) - s.largest), counted[row] = 1;
+    }
+}
+
+static void cross_entropy_backward_task(const Call *call, i64 task, const Worker *worker) {
+    const Rows *p = call->plan;
+    EACH_ROW(row) {
+        const i64 target = ((const int32_t *)call->data[1])[row];
+        const Line x = operand_row(call, 0, row), dx = operand_row(call, 3, row);
+        if (target == p->option) {
+            memset(dx.at, 0, dx.count * width_of(dx.dtype));
+            continue;
+        }
+        const Spread s = spread_of(x);
+        const float dloss = get_one((Line){call->data[2], p->dtype[2], p->stride, p->rows}, row);
+        const float factor = dloss / s.total;
+        EACH_VECTOR(i, x.count) put(dx, i, exp_weight(get(x, i) - s.largest) * factor);
+        put_one(dx, target, (exp_weight(splat(get_one(x, target) - s.largest))[0] / s.total - 1) * dloss);
+    }
+}
+
+static int cross_entropy(Call *call) {
+    return has_bad_target(call) || run_rows(call, cross_entropy_task);
+}
+
+static int cross_entropy_backward(Call *call) {
+    return has_bad_target(call) || run_rows(call, cross_entropy_backward_task);
+}

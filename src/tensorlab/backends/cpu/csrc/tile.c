@@ -1,0 +1,151 @@
+// The register tile under every product: C = A B + bias + add * scale, for up to TILE_ROWS x
+// TILE_COLS of C. Elements of A are broadcast, so A may have any strides; rows of B are vectors.
+
+#define TILE_ROWS 6
+#define TILE_COLS (TILE_VECTORS * LANES)
+
+// Cache lines that the caller will want soon. The tile fetches one each step, behind its arithmetic.
+typedef struct {
+    i64 next, count;
+    const char *line[2048];
+} Ahead;
+
+typedef struct {
+    i64 depth, cols;
+    const float *a, *b;  // b is readable up to a whole vector past `cols`
+    i64 a_row, a_step, b_step;
+    float *c;
+    i64 c_row;
+    const float *bias;   // [cols], or null
+    const float *add;    // or null; may be c
+    i64 add_row;
+    const float *scale;  // [cols] for `add`, or null
+    Ahead *ahead;        // or null
+} Tile;
+
+// Queues `rows` x `cols` elements of a matrix whose rows or columns are contiguous.
+static void want(Ahead *ahead, Grid grid, i64 rows, i64 cols) {
+    const int by_rows = grid.col_stride == 1;
+    if (!by_rows && grid.row_stride != 1) return;
+    const i64 width = width_of(grid.dtype), bytes = (by_rows ? cols : rows) * width;
+    const i64 step = (by_rows ? grid.row_stride : grid.col_stride) * width;
+    const i64 capacity = sizeof ahead->line / sizeof *ahead->line;
+    i64 count = ahead->count, lines = step ? (by_rows ? rows : cols) : 1;
+    for (i64 line = 0; line < lines && count + parts_of(bytes, 64) <= capacity; line++)
+        for (i64 i = 0; i < bytes; i += 64) ahead->line[count++] = grid.at + line * step + i;
+    ahead->count = count;
+}
+
+// With `pairs`, a 32-bit word holds two bfloat16 values that follow each other in depth.
+INLINE vf multiply_add(vf sum, vf a, vf b, const int pairs) {
+#if defined(AVX512)
+    if (pairs) {
+        __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+        return sum;
+    }
+#endif
+    return sum + a * b;
+}
+
+OUT_OF_LINE void finish_ragged_tile(const Tile *t, const float *sums, i64 rows) {
+    for (i64 r = 0; r < rows; r++)
+        EACH_VECTOR(i, t->cols) {
+            vf x = load(sums + r * TILE_COLS + i);
+            if (t->bias) x += get(row_of(t->bias, F32, 0, t->cols), i);
+            if (t->add) {
+                vf old = get(row_of(t->add + r * t->add_row, F32, 0, t->cols), i);
+                x += t->scale ? old * load(t->scale + i) : old;
+            }
+            put(row_of(t->c + r * t->c_row, F32, 0, t->cols), i, x);
+        }
+}
+
+#define EACH_SUM(r, v) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+
+INLINE void tile_of(const Tile *t, const int rows, const int vectors, const int pairs) {
+    vf sum[TILE_ROWS][TILE_VECTORS];
+    EACH_SUM(r, v) sum[r][v] = (vf){0};
+    const float *a = t->a, *b = t->b;
+    const i64 a_row = t->a_row, a_step = t->a_step, b_step = t->b_step;
+    const char *const *line = NULL;
+    i64 fetches = 0;
+    if (t->ahead) {
+        line = t->ahead->line + t->ahead->next;
+        fetches = smaller(t->ahead->count - t->ahead->next, t->depth / 2);
+        t->ahead->next += fetches;
+    }
+#define STEP                                                                             \
+    {                                                                                    \
+        vf from_b[TILE_VECTORS];                                                         \
+        UNROLL for (int v = 0; v < vectors; v++) from_b[v] = load(b + v * LANES);        \
+        UNROLL for (int r = 0; r < rows; r++) {                                          \
+            vf from_a = splat(a[r * a_row]);                                             \
+            UNROLL for (int v = 0; v < vectors; v++)                                     \
+                sum[r][v] = multiply_add(sum[r][v], from_a, from_b[v], pairs);           \
+        }                                                                                \
+        a += a_step, b += b_step;                                                        \
+    }
+    for (i64 i = 0; i < fetches; i++) {
+        __builtin_prefetch(line[i], 0, 2);
+        STEP STEP
+    }
+    for (i64 left = t->depth - 2 * fetches; left > 0; left--) STEP
+#undef STEP
+
+    if (t->cols < vectors * LANES) {
+        float sums[TILE_ROWS * TILE_COLS];
+        EACH_SUM(r, v) store(sums + r * TILE_COLS + v * LANES, sum[r][v]);
+        finish_ragged_tile(t, sums, rows);
+        return;
+    }
+    const float *bias = t->bias, *add = t->add, *scale = t->scale;
+    float *c = t->c;
+    const i64 add_row = t->add_row, c_row = t->c_row;
+    if (bias) EACH_SUM(r, v) sum[r][v] += load(bias + v * LANES);
+    if (add && scale)
+        EACH_SUM(r, v) sum[r][v] += load(add + r * add_row + v * LANES) * load(scale + v * LANES);
+    else if (add)
+        EACH_SUM(r, v) sum[r][v] += load(add + r * add_row + v * LANES);
+    EACH_SUM(r, v) store(c + r * c_row + v * LANES, sum[r][v]);
+}
+
+// One function for each size, so that the sums stay in registers.
+#define EACH_ROW_COUNT(X, vectors, pairs) \
+    X(1, vectors, pairs) X(2, vectors, pairs) X(3, vectors, pairs) \
+    X(4, vectors, pairs) X(5, vectors, pairs) X(6, vectors, pairs)
+#if TILE_VECTORS == 4
+#define EACH_SIZE(X, pairs) \
+    EACH_ROW_COUNT(X, 1, pairs) EACH_ROW_COUNT(X, 2, pairs) \
+    EACH_ROW_COUNT(X, 3, pairs) EACH_ROW_COUNT(X, 4, pairs)
+#else
+#define EACH_SIZE(X, pairs) EACH_ROW_COUNT(X, 1, pairs) EACH_ROW_COUNT(X, 2, pairs)
+#endif
+#if defined(AVX512)
+#define EACH_TILE(X) EACH_SIZE(X, 0) EACH_SIZE(X, 1)
+#else
+#define EACH_TILE(X) EACH_SIZE(X, 0)
+#endif
+
+#define X(rows, vectors, pairs) \
+    static void tile_##rows##_##vectors##_##pairs(const Tile *t) { tile_of(t, rows, vectors, pairs); }
+EACH_TILE(X)
+#undef X
+
+#define X(rows, vectors, pairs) tile_##rows##_##vectors##_##pairs,
+static void (*const tiles[])(const Tile *) = {EACH_TILE(X)};
+#undef X
+
+INLINE void run_tile(const Tile *t, i64 rows, i64 pairs) {
+    tiles[(pairs * TILE_VECTORS + (t->cols - 1) / LANES) * TILE_ROWS + rows - 1](t);
+}
+
+// The tile `t` repeated down `rows` rows.
+static void run_tiles(Tile t, i64 rows, i64 pairs) {
+    while (rows > 0) {
+        // Two tiles of 4 keep the multipliers busier than one of 6 and one of 2.
+        i64 now = rows == 7 || rows == 8 ? 4 : smaller(rows, TILE_ROWS);
+        run_tile(&t, now, pairs);
+        rows -= now, t.a += now * t.a_row, t.c += now * t.c_row;
+        if (t.add) t.add += now * t.add_row;
+    }
+}

@@ -1,0 +1,332 @@
+// The vector types, and loading and storing them from every element type.
+#pragma once
+
+#define INLINE static inline __attribute__((always_inline))
+#define OUT_OF_LINE static __attribute__((noinline))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));  // a comparison gives 0 or -1
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vh __attribute__((vector_size(2 * LANES)));
+typedef uint8_t vb __attribute__((vector_size(LANES)));
+
+#if LANES == 16
+#define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+#define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif LANES == 8
+#define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7
+#define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
+#define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#define LANE_NUMBERS 0, 1, 2, 3
+#define ZIP_LOW 0, 4, 1, 5
+#define ZIP_HIGH 2, 6, 3, 7
+#endif
+
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vi){__VA_ARGS__})
+#endif
+
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 larger(i64 a, i64 b) { return a > b ? a : b; }
+INLINE i64 parts_of(i64 total, i64 part) { return (total + part - 1) / part; }
+INLINE i64 round_up(i64 value, i64 step) { return parts_of(value, step) * step; }
+INLINE i64 width_of(i64 dtype) { return dtype == U8 ? 1 : dtype == F16 || dtype == BF16 ? 2 : 4; }
+
+INLINE vf splat(float x) { return x - (vf){0}; }  // unlike adding 0, this keeps the sign of -0
+INLINE vi lane_numbers(void) { return (vi){LANE_NUMBERS}; }
+INLINE vf pick(vi mask, vf a, vf b) { return (vf)((mask & (vi)a) | (~mask & (vi)b)); }
+INLINE vf magnitude(vf x) { return (vf)((vi)x & INT32_MAX); }
+INLINE vf with_sign(vf size, vf sign) { return (vf)((vi)size | ((vi)sign & INT32_MIN)); }
+
+// `x` in its first `count` lanes, and `rest` in the others.
+INLINE vf first_lanes(vf x, i64 count, float rest) {
+    return LIKELY(count >= LANES) ? x : pick(lane_numbers() < (int32_t)count, x, splat(rest));
+}
+
+// These two give `b` if either is NaN.
+INLINE vf greater_of(vf a, vf b) {
+#if defined(AVX512)
+    return _mm512_max_ps(a, b);
+#elif defined(AVX2)
+    return _mm256_max_ps(a, b);
+#else
+    return pick(a > b, a, b);
+#endif
+}
+
+INLINE vf lesser_of(vf a, vf b) {
+#if defined(AVX512)
+    return _mm512_min_ps(a, b);
+#elif defined(AVX2)
+    return _mm256_min_ps(a, b);
+#else
+    return pick(a < b, a, b);
+#endif
+}
+
+// These two propagate NaN.
+INLINE vf maximum(vf a, vf b) { return pick(a != a, a, greater_of(a, b)); }
+INLINE vf minimum(vf a, vf b) { return pick(a != a, a, lesser_of(a, b)); }
+
+INLINE float lane_sum(vf x) {
+#if defined(AVX512)
+    return _mm512_reduce_add_ps(x);
+#elif defined(AVX2)
+    __m128 half = _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+    return (half[0] + half[2]) + (half[1] + half[3]);
+#else
+    return (x[0] + x[2]) + (x[1] + x[3]);
+#endif
+}
+
+INLINE float lane_maximum(vf x) {
+    UNROLL for (int n = LANES; n > 1; n /= 2)
+        x = maximum(SHUFFLE(x, x, ZIP_LOW), SHUFFLE(x, x, ZIP_HIGH));
+    return x[0];
+}
+
+INLINE void transpose(vf rows[LANES]) {
+    UNROLL for (int n = LANES; n > 1; n /= 2) {
+        vf zipped[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) {
+            zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
+            zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
+        }
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+    }
+}
+
+// A sum that does not drift: float lanes for a few steps at a time, then a double.
+typedef struct {
+    vf recent;
+    double earlier;
+    int steps;
+} Sum;
+
+INLINE void sum_add(Sum *sum, vf x) {
+    sum->recent += x;
+    if (LIKELY(++sum->steps < 64)) return;
+    *sum = (Sum){.earlier = sum->earlier + lane_sum(sum->recent)};
+}
+
+INLINE double sum_total(const Sum *sum) { return sum->earlier + lane_sum(sum->recent); }
+
+// Conversions. Narrowing rounds to the nearest, and a tie to the even one.
+
+INLINE vu widen_halves(vh x) {
+#if defined(AVX512)
+    return (vu)_mm512_cvtepu16_epi32((__m256i)x);
+#elif defined(AVX2)
+    return (vu)_mm256_cvtepu16_epi32((__m128i)x);
+#else
+    return __builtin_convertvector(x, vu);
+#endif
+}
+
+INLINE vh narrow_words(vu x) {
+#if defined(AVX512)
+    return (vh)_mm512_cvtepi32_epi16((__m512i)x);
+#else
+    return __builtin_convertvector(x, vh);
+#endif
+}
+
+INLINE vf round_to_bfloat16(vf x) {
+    vu bits = (vu)x, rounded = bits + 0x7fff + (bits >> 16 & 1);
+    return (vf)((vu)pick(x != x, (vf)(bits | 0x400000), (vf)rounded) & 0xffff0000);
+}
+
+INLINE vf from_float16(vh x) {
+#if defined(AVX512)
+    return _mm512_cvtph_ps((__m256i)x);
+#elif defined(AVX2)
+    return _mm256_cvtph_ps((__m128i)x);
+#elif defined(NEON)
+    return vcvt_f32_f16((float16x4_t)x);
+#else
+    vu bits = widen_halves(x), size = (bits & 0x7fff) << 13;
+    vf finite = (vf)size * 0x1p112f;  // moves the exponent's bias, and normalises small values
+    vf value = pick((bits & 0x7c00) == 0x7c00, (vf)(size | 0x7f800000), finite);
+    return with_sign(value, (vf)(bits << 16));
+#endif
+}
+
+INLINE vh to_float16(vf x) {
+#if defined(AVX512)
+    return (vh)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(AVX2)
+    return (vh)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(NEON)
+    return (vh)vcvt_f16_f32(x);
+#else
+    vf size = lesser_of(splat(65536), magnitude(x));  // 65536 has the bits of infinity
+    vu bits = (vu)size, normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+    vu tiny = (vu)(size + 0.5f) - 0x3f000000;  // beside 0.5, the last place is 2^-24
+    vu result = (vu)pick(size < 0x1p-14f, (vf)tiny, (vf)normal);
+    result = (vu)pick(x != x, (vf)((vu){0} + 0x7e00), (vf)result);
+    return narrow_words(result | ((vu)x >> 16 & 0x8000));
+#endif
+}
+
+// `x` as it would be after a store as `dtype`.
+INLINE vf rounded_to(vf x, i64 dtype) {
+    return dtype == F32 ? x : dtype == BF16 ? round_to_bfloat16(x) : from_float16(to_float16(x));
+}
+
+// Memory. Integers travel in the lanes of a vf as bits.
+
+INLINE vf load(const void *at) {
+    vf x;
+    memcpy(&x, at, sizeof x);
+    return x;
+}
+
+INLINE void store(void *at, vf x) { memcpy(at, &x, sizeof x); }
+
+INLINE vf load_as(const void *at, i64 dtype) {
+    if (LIKELY(dtype == F32 || dtype == I32)) return load(at);
+    if (dtype == U8) {
+        vb bytes;
+        memcpy(&bytes, at, sizeof bytes);
+        return (vf)__builtin_convertvector(bytes, vu);
+    }
+    vh halves;
+    memcpy(&halves, at, sizeof halves);
+    return dtype == BF16 ? (vf)(widen_halves(halves) << 16) : from_float16(halves);
+}
+
+INLINE void store_as(void *at, i64 dtype, vf x) {
+    if (LIKELY(dtype == F32 || dtype == I32)) {
+        store(at, x);
+    } else if (dtype == U8) {
+        vb bytes = __builtin_convertvector((vu)x, vb);
+        memcpy(at, &bytes, sizeof bytes);
+    } else {
+        vh halves = dtype == BF16 ? narrow_words((vu)round_to_bfloat16(x) >> 16) : to_float16(x);
+        memcpy(at, &halves, sizeof halves);
+    }
+}
+
+// Copies `count` elements of `width` bytes. Strides are in elements.
+INLINE void copy_elements(void *to, i64 to_stride, const void *from, i64 from_stride, i64 count,
+                          i64 width) {
+#define COPY(type) \
+    for (i64 i = 0; i < count; i++) ((type *)to)[i * to_stride] = ((const type *)from)[i * from_stride]
+    if (width == 4) COPY(uint32_t);
+    else if (width == 2) COPY(uint16_t);
+    else if (width == 1) COPY(uint8_t);
+    else COPY(uint64_t);
+#undef COPY
+}
+
+// The first `count` lanes, from elements `stride` apart; zeros in the rest.
+OUT_OF_LINE vf load_slowly(const char *at, i64 dtype, i64 stride, i64 count) {
+    vf lanes = {0};
+#if defined(AVX512)
+    if (stride == 1) {
+        __mmask64 bytes = _cvtu64_mask64((UINT64_C(2) << (count * width_of(dtype) - 1)) - 1);
+        lanes = (vf)_mm512_maskz_loadu_epi8(bytes, at);
+        return load_as(&lanes, dtype);
+    }
+#endif
+    copy_elements(&lanes, 1, at, stride, count, width_of(dtype));
+    return load_as(&lanes, dtype);
+}
+
+OUT_OF_LINE void store_slowly(char *at, i64 dtype, i64 stride, i64 count, vf x) {
+    vf lanes = {0};
+    store_as(&lanes, dtype, x);
+#if defined(AVX512)
+    if (stride == 1) {
+        __mmask64 bytes = _cvtu64_mask64((UINT64_C(2) << (count * width_of(dtype) - 1)) - 1);
+        _mm512_mask_storeu_epi8(at, bytes, (__m512i)lanes);
+        return;
+    }
+#endif
+    copy_elements(at, stride, &lanes, 1, count, width_of(dtype));
+}
+
+// `count` elements of any type, `stride` apart.
+typedef struct {
+    char *at;
+    i64 dtype, stride, count;
+} Line;
+
+// Row `row` of a dense matrix.
+INLINE Line row_of(const void *matrix, i64 dtype, i64 row, i64 count) {
+    return (Line){(char *)matrix + row * count * width_of(dtype), dtype, 1, count};
+}
+
+// The vector at element `i`, which is within the line. Lanes past its end are 0.
+INLINE vf get(Line line, i64 i) {
+    const char *at = line.at + i * line.stride * width_of(line.dtype);
+    if (LIKELY(line.stride == 1 && i + LANES <= line.count)) return load_as(at, line.dtype);
+    return load_slowly(at, line.dtype, line.stride, smaller(line.count - i, LANES));
+}
+
+INLINE void put(Line line, i64 i, vf x) {
+    char *at = line.at + i * line.stride * width_of(line.dtype);
+    if (LIKELY(line.stride == 1 && i + LANES <= line.count)) store_as(at, line.dtype, x);
+    else store_slowly(at, line.dtype, line.stride, smaller(line.count - i, LANES), x);
+}
+
+INLINE float get_one(Line line, i64 i) {
+    if (LIKELY(line.dtype == F32)) return ((const float *)line.at)[i * line.stride];
+    return load_slowly(line.at + i * line.stride * width_of(line.dtype), line.dtype, 1, 1)[0];
+}
+
+INLINE void put_one(Line line, i64 i, float x) {
+    if (LIKELY(line.dtype == F32)) ((float *)line.at)[i * line.stride] = x;
+    else store_slowly(line.at + i * line.stride * width_of(line.dtype), line.dtype, 1, 1, splat(x));
+}
+
+#define EACH_VECTOR(i, count) for (i64 i = 0; i < (count); i += LANES)
+
+// Converts `from` into `to`, which is as long.
+static void copy_line(Line to, Line from) {
+    i64 i = 0, whole = to.stride == 1 && from.stride == 1 ? to.count / LANES * LANES : 0;
+#define CONVERT(to_type, from_type)                                      \
+    if (to.dtype == to_type && from.dtype == from_type)                  \
+        for (; i < whole; i += LANES)                                    \
+            store_as(to.at + i * width_of(to_type), to_type,             \
+                     load_as(from.at + i * width_of(from_type), from_type))
+    CONVERT(F32, F32);
+    CONVERT(F32, BF16);
+    CONVERT(BF16, F32);
+#undef CONVERT
+    if (from.stride == 0) {
+        vf x = load_slowly(from.at, from.dtype, 1, 1);
+        for (x = (vf)((vi){0} + ((vi)x)[0]); i < to.count; i += LANES) put(to, i, x);
+    } else if (!whole && width_of(to.dtype) == 4 && width_of(from.dtype) == 4) {
+        copy_elements(to.at, to.stride, from.at, from.stride, to.count, 4);
+    } else {
+        for (; i < to.count; i += LANES) put(to, i, get(from, i));
+    }
+}
+
+// A matrix of any type and strides.
+typedef struct {
+    char *at;
+    i64 dtype, row_stride, col_stride;
+} Grid;
+
+INLINE Grid grid_from(Grid grid, i64 row, i64 col) {
+    grid.at += (row * grid.row_stride + col * grid.col_stride) * width_of(grid.dtype);
+    return grid;
+}
+
+INLINE Grid flipped(Grid g) { return (Grid){g.at, g.dtype, g.col_stride, g.row_stride}; }
+
+INLINE Line line_of(Grid grid, i64 row, i64 count) {
+    return (Line){grid_from(grid, row, 0).at, grid.dtype, grid.col_stride, count};
+}
+
+// The range of `total` items that task `index` takes, at `each` a task.
+#define EACH_OF_TASK(i, index, each, total) \
+    for (i64 i = (index) * (each), i##_end = smaller(i + (each), total); i < i##_end; i++)

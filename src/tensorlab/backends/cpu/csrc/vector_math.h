@@ -1,0 +1,139 @@
+// Functions of float vectors, good to a few units in the last place. The polynomials are minimax
+// fits on the stated ranges.
+#pragma once
+
+#define EACH_LANE(result, expression) \
+    for (int l = 0; l < LANES; l++) (result)[l] = (expression)
+
+INLINE vf vsqrt(vf x) {
+#if defined(AVX512)
+    return _mm512_sqrt_ps(x);
+#elif defined(AVX2)
+    return _mm256_sqrt_ps(x);
+#elif defined(NEON)
+    return vsqrtq_f32(x);
+#else
+    EACH_LANE(x, __builtin_sqrtf(x[l]));
+    return x;
+#endif
+}
+
+// x * 2^n, for a whole n from -252 to 254.
+INLINE vf times_power_of_two(vf x, vf n) {
+#if defined(AVX512)
+    return _mm512_scalef_ps(x, n);
+#else
+    vi whole = (vi)(n + 0x1.8p23f) - 0x4b400000, half = whole >> 1;
+    return x * (vf)((vu)(half + 127) << 23) * (vf)((vu)(whole - half + 127) << 23);
+#endif
+}
+
+// exp(x) for x from -104 to 89, or NaN.
+INLINE vf exp_in_range(vf x) {
+    vf n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;  // the nearest whole number
+    vf r = (x - n * 0.693359375f) - n * -2.12194440e-4f;  // ln 2 in two parts; |r| < 0.347
+    vf p = ((0.00138145999f * r + 0.00836871541f) * r + 0.0416683879f) * r + 0.166665206f;
+    return times_power_of_two(((p * r + 0.499999934f) * r + 1.0f) * r + 1.0f, n);
+}
+
+INLINE vf vexp(vf x) { return exp_in_range(lesser_of(splat(89), greater_of(splat(-104), x))); }
+
+// exp(x) of a shifted score, x <= 88. Tiny results are 0, as denormals slow some processors.
+INLINE vf exp_weight(vf x) {
+#if defined(AVX512)
+    return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(x, splat(-80), _CMP_NLT_UQ), exp_in_range(x));
+#else
+    return pick(x < -80.0f, splat(0), exp_in_range(greater_of(splat(-80), x)));
+#endif
+}
+
+INLINE vf vlog(vf x) {
+    vi tiny = x < 0x1p-126f;
+    // x = m * 2^e with m from sqrt(1/2) to sqrt(2), and log m = 2 atanh((m - 1) / (m + 1)).
+    vu shifted = (vu)pick(tiny, x * 0x1p24f, x) - 0x3f3504f3;
+    vf m = (vf)((shifted & 0x7fffff) + 0x3f3504f3);
+    vf e = __builtin_convertvector(((vi)shifted >> 23) - (tiny & 24), vf);
+    vf s = (m - 1.0f) / (m + 1.0f), u = s * s;
+    vf series = (((u * (2.0f / 9) + 2.0f / 7) * u + 2.0f / 5) * u + 2.0f / 3) * u * s + (s + s);
+    vf result = e * 0.693359375f + (e * -2.12194440e-4f + series);
+    result = pick(x < INFINITY, result, x);
+    return pick(x < 0.0f, splat(NAN), pick(x == 0.0f, splat(-INFINITY), result));
+}
+
+INLINE vf vsigmoid(vf x) { return 1.0f / (1.0f + vexp(-x)); }
+
+INLINE vf vtanh(vf x) {
+    vf u = x * x;  // the polynomial holds for |x| < 0.625
+    vf p = (((-0.00571658368f * u + 0.0206501925f) * u - 0.0537433831f) * u + 0.1333149f) * u;
+    vf far = 1.0f - 2.0f / (vexp(2.0f * magnitude(x)) + 1.0f);
+    return pick(u < 0.390625f, x + x * u * (p - 0.333332839f), with_sign(far, x));
+}
+
+INLINE vf verf(vf x) {
+    vf u = x * x;  // for |x| < 1
+    vf p = ((7.8538577e-05f * u - 0.000801019252f) * u + 0.00518832756f) * u - 0.0268538119f;
+    vf near = x * (((p * u + 0.112835851f) * u - 0.376126258f) * u + 1.12837917f);
+    vf t = lesser_of(splat(4), magnitude(x)) - 1.0f;  // log erfc, for |x| from 1 to 4
+    vf q = ((0.000133162131f * t - 0.00160284626f) * t + 0.00956705444f) * t - 0.0413041217f;
+    vf far = 1.0f - exp_in_range(((q * t - 0.843167139f) * t - 2.63896284f) * t - 1.84960556f);
+    return pick(u < 1.0f, near, with_sign(far, x));
+}
+
+// Halves go to the even neighbour. From 2^23 on, every float is whole.
+INLINE vf vround(vf x) {
+    vf size = magnitude(x);
+    return pick(size < 0x1p23f, with_sign((size + 0x1p23f) - 0x1p23f, x), x);
+}
+
+INLINE vf vfloor(vf x) {
+    vf near = vround(x);
+    return pick(near > x, near - 1.0f, near);
+}
+
+// GELU's tanh form is x * sigmoid(2u), which cannot overflow.
+#define GELU_SCALE 1.59576912f
+#define GELU_CUBIC 0.044715f
+
+INLINE vf gelu_gate(vf x) {
+    return 1.0f / (1.0f + vexp(x * (x * x * (-GELU_SCALE * GELU_CUBIC) - GELU_SCALE)));
+}
+
+INLINE vf gelu_tanh_slope(vf x) {
+    x = lesser_of(splat(30), greater_of(splat(-30), x));  // flat from here on; keeps 0 * inf out
+    vf s = gelu_gate(x);
+    return s + (s - s * s) * x * (x * x * (3 * GELU_SCALE * GELU_CUBIC) + GELU_SCALE);
+}
+
+INLINE vf normal_cdf(vf x) { return 0.5f + 0.5f * verf(x * 0.707106781f); }
+
+INLINE vf silu_slope(vf x) {
+    vf s = vsigmoid(x);
+    return s * (1.0f + x * (1.0f - s));
+}
+
+// The high words of the 64-bit products.
+INLINE vu multiply_high(vu a, vu b) {
+#if defined(AVX512)
+    __m512i even = _mm512_srli_epi64(_mm512_mul_epu32((__m512i)a, (__m512i)b), 32);
+    __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64((__m512i)a, 32), _mm512_srli_epi64((__m512i)b, 32));
+    return (vu)_mm512_mask_blend_epi32(0xaaaa, even, odd);
+#elif defined(AVX2)
+    __m256i even = _mm256_srli_epi64(_mm256_mul_epu32((__m256i)a, (__m256i)b), 32);
+    __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64((__m256i)a, 32), _mm256_srli_epi64((__m256i)b, 32));
+    return (vu)_mm256_blend_epi32(even, odd, 0xaa);
+#else
+    EACH_LANE(a, (uint32_t)((uint64_t)a[l] * b[l] >> 32));
+    return a;
+#endif
+}
+
+// The first word of Philox4x32-10.
+INLINE vu philox(vu c0, vu c1, vu c2, vu c3, vu k0, vu k1) {
+    const vu m0 = (vu){0} + 0xD2511F53, m1 = (vu){0} + 0xCD9E8D57;
+    UNROLL for (int round = 0; round < 10; round++) {
+        vu next0 = multiply_high(c2, m1) ^ c1 ^ k0, next2 = multiply_high(c0, m0) ^ c3 ^ k1;
+        c1 = c2 * m1, c3 = c0 * m0, c0 = next0, c2 = next2;
+        k0 += 0x9E3779B9, k1 += 0xBB67AE85;
+    }
+    return c0;
+}

@@ -1,0 +1,142 @@
+"""Plans products for gemm.c and gemv.c: the blocks, and what of the epilogue the tile can add."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tensorlab.backends.cpu.elementwise import BLOCK, Operand, assemble
+from tensorlab.backends.cpu.native import (
+    FLOAT_CODES,
+    WORKSPACE_BYTES,
+    Target,
+    all_floats,
+    parts_of,
+    round_up,
+)
+from tensorlab.backends.kernels import Kernel, Product, Request
+from tensorlab.core import dtypes, expr
+from tensorlab.core.expr import Expr
+from tensorlab.core.layout import Shape, broadcast
+from tensorlab.core.program import Program, rewrite
+
+_GEMV_ROWS = 4  # as in gemv.c
+_A_BAND = 48  # as in gemm.c
+_PACKED_WORDS = 256 * 256  # of B at a time: a quarter to a half of a second-level cache
+_MAX_DEPTH = 512  # words; a strip of A this deep fits the first-level cache
+_MIN_TASK_WORK = 1 << 18  # multiply-adds that are worth another thread
+_NO_ADDEND = Operand(dtypes.float32, -1, (0, 0, 0, 0))
+
+
+def _without_addend(
+    program: Program, extras: Sequence[Operand], *, one_row: bool
+) -> tuple[Program, Operand]:
+    """If the product only has a float32 extra added to it, that extra and the rest."""
+    steps = program.steps
+    product = next((i for i, s in enumerate(steps) if s.op == "input" and s.value == 0), None)
+    users = [step for step in steps if product in step.args]
+    if product in program.outputs or len(users) != 1 or users[0].op != "add":
+        return program, _NO_ADDEND
+    other = steps[sum(users[0].args) - product]  # type: ignore[operator]
+    if other.op != "input" or other.value == 0:
+        return program, _NO_ADDEND
+    extra = extras[other.value - 1]
+    if extra.dtype != dtypes.float32 or extra.strides[3] != 1 or (one_row and extra.strides[2]):
+        return program, _NO_ADDEND
+
+    def drop_sum(node: Expr) -> Expr:
+        uses_product = any(arg.op == "input" and arg.value == 0 for arg in node.args)
+        return Expr("sum", node.dtype) if uses_product else node
+
+    graph = rewrite(program.graph(), drop_sum)
+    graph = rewrite(graph, lambda n: expr.load(0, dtypes.float32) if n.op == "sum" else n)
+    return Program(program.name, graph, program.stored), extra
+
+
+def _even_block(size: int, most: int, step: int) -> int:
+    """The size, a multiple of `step`, of equal blocks of about `most` at most."""
+    return round_up(parts_of(size, parts_of(size, most)), step)
+
+
+def _blocks(target: Target, p: Product, per_word: int, room: int | None) -> Shape:
+    """The rows, columns and depth of a block. `room` is the floats free for a block of sums."""
+    tile_rows, tile_cols = target.isa.tile_rows, target.isa.tile_cols
+    depth = _even_block(p.k, _MAX_DEPTH * per_word // (1 if p.n <= 128 else 2), 2)
+    widest = min(max(_PACKED_WORDS * per_word // depth, tile_cols), BLOCK)
+    items = p.batch[0] * p.batch[1]
+    threads = max(min(target.threads, items * p.m * p.n * p.k // _MIN_TASK_WORK), 1)
+    best = (math.inf, 0, 0)
+    for across in _counts(parts_of(p.n, widest), parts_of(p.n, tile_cols)):
+        cols = round_up(parts_of(p.n, across), tile_cols)
+        tallest = p.m if room is None or p.k <= depth else room // cols - tile_rows
+        for down in _counts(parts_of(p.m, tallest), parts_of(p.m, tile_rows)):
+            rows = round_up(parts_of(p.m, down), tile_rows)
+            tasks = items * parts_of(p.m, rows) * parts_of(p.n, cols)
+            # Per unit of depth: the products, packing B, and reading or packing A.
+            a_cost = 4 if p.a_strides[3] == 1 else 12
+            work = min(rows, p.m) * min(cols, p.n) + 12 * min(cols, p.n) + a_cost * min(rows, p.m)
+            # Threads never run quite evenly, which costs a part of one task.
+            cost = work * (parts_of(tasks, threads) + 0.1 * (threads > 1))
+            best = min(best, (cost, rows, cols))
+    return best[1], best[2], depth
+
+
+def _counts(fewest: int, most: int) -> list[int]:
+    """Numbers of blocks that are worth trying."""
+    counts = {fewest + extra for extra in range(4)}
+    counts |= {fewest * factor << shift for factor in (2, 3) for shift in range(7)}
+    return sorted(count for count in counts if count <= max(most, fewest))
+
+
+def _swapped(strides: Shape) -> Shape:
+    return (*strides[:2], strides[3], strides[2])
+
+
+def plan(target: Target, request: Request) -> Kernel | None:
+    a, b, panels, *extra_layouts = request.inputs
+    operand_type, epilogue = request.attrs
+    if operand_type not in FLOAT_CODES or not all_floats((a, b)):
+        return None
+    p = Product.of(request)
+    shape = (*p.batch, p.m, p.n)
+    operands = [
+        Operand(x.dtype, position, broadcast(x, shape).strides)
+        for position, x in enumerate((*extra_layouts, *request.outputs), 3)
+    ]
+    left, right = Operand(a.dtype, 0, p.a_strides), Operand(b.dtype, 1, p.b_strides)
+    if p.n == 1 and p.m > 1:  # a matrix times a vector, as its transpose
+        left, right, *operands = (
+            x._replace(strides=_swapped(x.strides)) for x in (right, left, *operands)
+        )
+        p, panels = Product(p.batch, 1, p.m, p.k, left.strides, right.strides), None
+    extras, outputs = operands[: len(extra_layouts)], operands[len(extra_layouts) :]
+
+    prepacked = panels is not None and panels.dtype == operand_type == dtypes.float32
+    exact_b = operand_type in (right.dtype, dtypes.float32)
+    is_gemv = p.m <= _GEMV_ROWS and exact_b and 1 in right.strides[2:] and not prepacked
+    pairs = operand_type == dtypes.bfloat16 and target.isa.bfloat16_dot and not is_gemv
+    bias = addend = _NO_ADDEND
+    if not is_gemv:
+        epilogue, bias = _without_addend(epilogue, extras, one_row=True)
+        epilogue, addend = _without_addend(epilogue, extras, one_row=False)
+    assembled = assemble(epilogue, [_NO_ADDEND, *extras], outputs)
+    if assembled is None:
+        return None
+    only_sums = [(step.op, step.value) for step in epilogue.steps] == [("input", 0)]
+    direct = only_sums and epilogue.stored == (dtypes.float32,) and outputs[0].strides[3] == 1
+
+    if is_gemv:
+        tasks = parts_of(target.tasks_for(math.prod(p.batch) * p.n * p.k), math.prod(p.batch))
+        if right.strides[2] != 1:  # cutting rows short makes them slow to read
+            tasks = min(tasks, target.threads)
+        blocks: Shape = (p.m, _even_block(p.n, min(parts_of(p.n, tasks), 16384), 16), p.k)
+    else:
+        used = assembled.registers * BLOCK + 2 * _PACKED_WORDS + _A_BAND * (_MAX_DEPTH + 32)
+        room = min(WORKSPACE_BYTES // 4 - used, 2 * _PACKED_WORDS)
+        blocks = _blocks(target, p, 1 + pairs, None if direct else room)
+    words = [*p.batch, p.m, p.n, p.k]
+    for x in (left, right):
+        words += [x.position, FLOAT_CODES[x.dtype], *x.strides]
+    words += [FLOAT_CODES[operand_type], pairs, prepacked, *blocks]
+    words += [bias.position, *bias.strides, addend.position, *addend.strides, direct]
+    return target.kernel("gemv" if is_gemv else "gemm", request, words + assembled.words)

@@ -1,0 +1,107 @@
+"""Chooses the C kernel for each op, and plans the simpler families."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+
+from tensorlab.backends.cpu import attention, elementwise, gemm
+from tensorlab.backends.cpu.native import (
+    CODES,
+    FLOAT_CODES,
+    Target,
+    all_floats,
+    parts_of,
+    round_up,
+)
+from tensorlab.backends.kernels import Kernel, Request
+from tensorlab.core import dtypes
+
+_REDUCE_KINDS = {"sum": 0, "max": 1, "min": 2}
+_REDUCE_COLS = 1024  # as in reduce.c
+
+
+def _reduce(target: Target, request: Request) -> Kernel | None:
+    (x,), (out,) = request.inputs, request.outputs
+    finds_place = request.op == "arg_reduce"
+    if request.attrs not in _REDUCE_KINDS or not all_floats([x] if finds_place else [x, out]):
+        return None
+    outer, length, inner = x.shape
+    by_columns = not finds_place and inner > 1 and abs(x.strides[2]) <= abs(x.strides[1])
+    items = outer * (parts_of(inner, _REDUCE_COLS) if by_columns else inner)
+    tasks = target.tasks_for(x.size)
+    pieces = 1 if finds_place else max(min(tasks // items, length // 64), 1)
+    words = [_REDUCE_KINDS[request.attrs], CODES[x.dtype], CODES[out.dtype], *x.shape, *x.strides]
+    words += [by_columns, items, parts_of(items, tasks), pieces]
+    scratch = 8 * pieces * out.size if pieces > 1 else 0
+    return target.kernel(request.op, request, words, scratch=scratch)
+
+
+def _indexing(target: Target, request: Request) -> Kernel | None:
+    if request.op == "gather":
+        (table, indices), (values,) = request.inputs, request.outputs
+    else:
+        (indices, values), (table,) = request.inputs, request.outputs
+    adds = request.op == "scatter_add"
+    if adds and (table.dtype != dtypes.float32 or values.dtype not in FLOAT_CODES):
+        return None
+    (outer, count, inner), size = values.shape, table.shape[1]
+    tasks = target.tasks_for(values.size)
+    cols = round_up(parts_of(inner, parts_of(min(tasks, target.threads), outer)), 64)
+    items = outer * (count if request.op == "gather" else parts_of(inner, cols))
+    words = [outer, size, count, inner, request.attrs.wrap, table.dtype.itemsize]
+    words += [CODES[values.dtype] if adds else 0, *table.strides, *indices.strides, *values.strides]
+    words += [items, parts_of(items, tasks), cols]
+    return target.kernel(request.op, request, words, indexes=(request.attrs.label, size))
+
+
+def _rows(target: Target, request: Request) -> Kernel | None:
+    op, operands = request.op, [*request.inputs, *request.outputs]
+    has_targets = op.startswith("cross_entropy")
+    if has_targets:
+        operands[1] = None
+    if not all_floats(operands):
+        return None
+    cols = operands[0].shape[-1]
+    rows = operands[0].size // cols
+    task_rows, scratch = target.share(rows, 2 * cols), 0
+    if op == "norm_backward":
+        task_rows = min(task_rows, 256)  # a task adds its rows up in float32
+        scratch = parts_of(rows, task_rows) * 2 * 4 * round_up(cols, target.isa.lanes)
+    option = request.attrs.centered if op == "norm_backward" else request.attrs
+    stride = operands[2].strides[0] if op == "cross_entropy_backward" else 0
+    codes = [0 if x is None else CODES[x.dtype] for x in operands]
+    words = [rows, cols, task_rows, option, stride, *(codes + [0] * 6)[:6]]
+    indexes = ("cross_entropy", cols) if has_targets else None
+    return target.kernel(op, request, words, scratch=scratch, indexes=indexes)
+
+
+def _many(target: Target, request: Request) -> Kernel | None:
+    if request.op == "sum_squares":
+        tensors = gradients = request.inputs
+        wide = request.outputs
+    else:
+        total, *rest = request.inputs
+        gradients, tensors = tuple(rest), request.outputs[: len(rest)]
+        wide = (total, *request.outputs[len(rest) :])
+    if not all_floats((*tensors, *gradients)) or any(x and x.dtype != dtypes.float32 for x in wide):
+        return None
+    ends = list(itertools.accumulate(x.size for x in tensors))
+    task_elements = round_up(target.share(ends[-1], 1), 64)
+    words = [len(tensors), task_elements, len(request.outputs) // len(tensors) - 1]
+    for end, x, gradient in zip(ends, tensors, gradients, strict=True):
+        words += [end, CODES[x.dtype], CODES[gradient.dtype]]
+    scratch = 8 * parts_of(ends[-1], task_elements) if request.op == "sum_squares" else 0
+    return target.kernel(request.op, request, words, scratch=scratch)
+
+
+PLANNERS: dict[str, Callable[[Target, Request], Kernel | None]] = {
+    "elementwise": elementwise.plan,
+    "gemm": gemm.plan,
+    **dict.fromkeys(("attention", "attention_backward"), attention.plan),
+    **dict.fromkeys(("reduce", "arg_reduce"), _reduce),
+    **dict.fromkeys(("gather", "scatter", "scatter_add"), _indexing),
+    **dict.fromkeys(("softmax", "softmax_backward", "norm", "norm_backward"), _rows),
+    **dict.fromkeys(("cross_entropy", "cross_entropy_backward"), _rows),
+    **dict.fromkeys(("sum_squares", "optimizer_step"), _many),
+}
