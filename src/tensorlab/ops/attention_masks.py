@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorlab.backends.base import Backend
-from tensorlab.backends.kernels import Indexing
+from tensorlab.backends.kernels import Fault, Indexing
 from tensorlab.core import dtypes, expr
 from tensorlab.core.errors import DTypeError, ShapeError
 from tensorlab.core.expr import Expr
@@ -51,7 +51,7 @@ def _integers(name: str, values: Any) -> Any:
 def _checked(values: Any, ok: Any, problem: str) -> Any:
     """`values`, whose fault raises at once if they are on the host, else by the next wait."""
     if isinstance(values, Tensor):
-        check_on_device(ok, f"attention: {problem}")
+        check_on_device(ok, Fault(f"attention: {problem}"))
         return where(ok, values, 0)  # until then, kernels still get spans in order and in range
     if not ok.all():
         shown = np.array2string(values, separator=", ", threshold=16)

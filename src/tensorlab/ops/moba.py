@@ -19,7 +19,7 @@ from tensorlab.ops.gather import SCATTER
 from tensorlab.ops.matmul import product
 from tensorlab.ops.views import expanded, reshaped, transposed
 
-_MIN_SCORES = 2**18  # a pass of the selection holds this many, or an eighth of q's size if more
+_CACHED_SCORES = 2**18  # about as many as stay in a CPU's cache between passes
 
 _EVERY_EARLIER = Formula(lambda rank, own: expr.where(rank < own, rank, -1), "moba_select")
 
@@ -69,14 +69,16 @@ def select_chunks(q: Tensor, k: Tensor, chunk_size: int, top_k: int) -> Tensor:
 
     first = (top_k + 1) * chunk_size  # queries before this one have no choice to make
     _EVERY_EARLIER.into((chosen[:, :first],), chunk[:top_k, 0], own[:first, None, None])
-    # All the scores at once would grow with the square of the tokens.
-    step = max(max(_MIN_SCORES, q.size // 8) // (batch * heads * earlier), 1)
+    # All the scores at once would grow with the square of the tokens, so q's size bounds a block.
+    block = min(max(_CACHED_SCORES, q.size // 8), q.size)
+    step = max(block // (batch * heads * earlier), 1)
     for start in range(first, tokens, step):
         end = min(start + step, tokens)
         count = (end - 1) // chunk_size
         scores = product(sums[:, :, :count], queries[..., start:end], sums.dtype, sums.dtype)
         _moba_candidates.into((scores,), scores, chunk[:count], own[start:end])
         _pick(scores, chosen[:, start:end])
+        del scores  # the next block reuses its memory
     return chosen
 
 

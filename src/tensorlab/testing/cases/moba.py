@@ -69,7 +69,7 @@ def cases() -> Iterator[Case]:
     yield _moba(530, 129, 1)
     yield _moba(800, 256, 1, heads=(1, 1))
     yield _moba(150, 4, 20)
-    yield _moba(450, 1, 3, heads=(4, 2))  # chosen in several passes
+    yield _moba(450, 1, 3, heads=(4, 2))
     for heads in [(3, 3), (6, 2)]:
         yield _moba(100, 16, 2, batch=2, heads=heads)
     for width in (1, 33, 64, 256):
