@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import subprocess
 import sys
 
@@ -18,7 +19,9 @@ def _importer(module: str) -> Contender:
         if importlib.util.find_spec(module) is None:
             raise UnavailableError(f"{module} is not installed")
         command = [sys.executable, "-P", "-c", code]
-        return Trial(lambda: subprocess.check_output(command), seconds=float)
+        # An installed package has its bytecode; let the first call write a checkout's.
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        return Trial(lambda: subprocess.check_output(command, env=environment), seconds=float)
 
     return Contender(module, setup)
 

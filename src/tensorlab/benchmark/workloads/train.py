@@ -35,10 +35,10 @@ def _compiled(name: str, threads: int | None = None, **options: Any) -> Contende
     return Contender(name, setup, peers.TENSORLAB_COMPILED, threads)
 
 
-def _frameworks(**options: bool) -> tuple[Contender, ...]:
+def _frameworks(**options: Any) -> tuple[Contender, ...]:
     return (
-        _compiled("tensorlab-compiled", None, **options),
-        Contender("tensorlab", partial(_tensorlab, copies=1, **options)),
+        _compiled("tensorlab-compiled", **options),
+        Contender("tensorlab", partial(_tensorlab, **options)),
         Contender("torch", partial(_torch, **options), peers.TORCH_TRAINING),
         Contender(
             "torch-compiled", partial(_torch, compiled=True, **options), peers.TORCH_COMPILED
