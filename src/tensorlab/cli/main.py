@@ -43,5 +43,8 @@ def main() -> None:
     warnings.showwarning = _show_warning
     try:
         app(prog_name="tensorlab")
-    except TensorlabError as error:
-        sys.exit(f"error: {printable(str(error))}")
+    except (TensorlabError, OSError, MemoryError) as error:
+        cause = str(error) or type(error).__name__
+        if isinstance(error, OSError) and error.filename:
+            cause = f"{error.filename}: {error.strerror}"
+        sys.exit(f"error: {printable(cause)}")

@@ -48,7 +48,8 @@ static PyObject *kernel_sets(PyObject *module, PyObject *unused) {
     int avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     int avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    int bfloat16_dot = avx512 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
+    int byte_dot = avx512 && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (c >> 11 & 1);  // VNNI
+    int bfloat16_dot = byte_dot && __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a >> 5 & 1);
     if (bfloat16_dot) failed = add_set(sets, "avx512-bf16", &avx512_kernels, 1);
     if (avx512) failed = failed || add_set(sets, "avx512", &avx512_kernels, 0);
     if (avx2) failed = failed || add_set(sets, "avx2", &avx2_kernels, 0);
