@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tensorlab.core import dtypes
 from tensorlab.core.errors import FormatError, ShapeError
+from tensorlab.engine.tensor import Tensor
 from tensorlab.io.atomic import PathLike
 from tensorlab.io.safetensors import Reader, save
 from tensorlab.nn.lora import adapted_layers, attach, linear_layers
@@ -22,7 +23,8 @@ def _file(path: PathLike) -> Path:
 
 def save_adapter(model: Module, path: PathLike) -> None:
     """Write the model's LoRA adapters to the file `path`, or into the folder `path`."""
-    tensors, metadata = {}, {}
+    tensors: dict[str, Tensor] = {}
+    metadata = {}
     for name, layer in adapted_layers("save_adapter", model).items():
         tensors |= {f"{name}.lora_a": layer.lora_a, f"{name}.lora_b": layer.lora_b}
         metadata[f"{name}.lora_alpha"] = repr(layer.lora_alpha)

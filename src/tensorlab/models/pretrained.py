@@ -51,7 +51,7 @@ class _Nowhere(Backend):
     def plan(self, request: Request) -> Kernel:
         return Kernel(request.op, self._submit)
 
-    def allocate_block(self, *args: Any) -> NoReturn:
+    def allocate_block(self, *args: Any, **options: Any) -> NoReturn:
         raise UnsupportedError("this model's weights have not been loaded")
 
     write_block = read_block = allocate_block

@@ -46,13 +46,15 @@ class Source:
         is_name = isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(self.name)
         if self._folder is None and not is_name:
             raise ModelNotFoundError(f"{self.name!r} is neither a folder nor a name on the Hub")
-        self._offline = False
+        self._offline: bool | None = None
 
     def find(self, file: str) -> Path | None:
         """The path of `file`, if the model has it."""
         if self._folder is not None:
             return self._folder / file if os.path.isfile(self._folder / file) else None
         hub = optional_module("huggingface_hub", f"loading {self.name!r}, which is no folder,")
+        if self._offline is None:
+            self._offline = not _answers(hub, self.name, file)
         try:
             return Path(hub.hf_hub_download(self.name, file, local_files_only=self._offline))
         except hub.errors.LocalEntryNotFoundError:
@@ -90,6 +92,17 @@ class Source:
         """The contents of a JSON file that the model may lack."""
         found = self.find(file)
         return {} if found is None else read_json(found)
+
+
+def _answers(hub: Any, name: str, file: str) -> bool:
+    """Whether the Hub can be reached. A download would go on trying for half a minute."""
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, file), timeout=10)
+    except (hub.errors.HfHubHTTPError, hub.errors.HFValidationError):
+        pass  # the download will say what is wrong
+    except Exception:
+        return False
+    return True
 
 
 def read_text(path: Path) -> str:

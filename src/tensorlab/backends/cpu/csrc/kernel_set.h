@@ -10,6 +10,7 @@
 #include "pack.c"
 #include "gemm.c"
 #include "gemv.c"
+#include "quantized.c"
 #include "softmax.c"
 #include "norm.c"
 #include "attention.c"
@@ -29,6 +30,9 @@ static const KernelEntry entries[] = {
     ENTRY(scatter_add),
     ENTRY(gemm),
     ENTRY(gemv),
+    ENTRY(quantized_gemv),
+    ENTRY(quantized_gemm),
+    ENTRY(dequantize),
     ENTRY(softmax),
     ENTRY(softmax_backward),
     ENTRY(cross_entropy),

@@ -1,0 +1,65 @@
+"""Plans the ops on quantized weights for quantized.c."""
+
+from __future__ import annotations
+
+from tensorlab.backends.cpu.native import (
+    FLOAT_CODES,
+    WORKSPACE_BYTES,
+    Target,
+    all_floats,
+    parts_of,
+    round_up,
+)
+from tensorlab.backends.kernels import Kernel, Request
+from tensorlab.backends.quantized import PANEL, Quantized
+from tensorlab.core import dtypes
+from tensorlab.core.layout import Shape
+
+_MAX_DEPTH = 768  # words; a strip of x this deep fits the first-level cache
+_DECODED_WORDS = 768 * 128  # of the weight at a time, in the second-level cache
+_MAX_COLS, _MAX_ROWS = 256, 1020  # so that a block's sums fit the workspace too
+_MIN_TASK_WORK = 1 << 18  # multiply-adds that are worth another thread
+
+
+def _tiled_blocks(target: Target, m: int, sizes: Quantized, per_word: int) -> Shape:
+    """The rows, columns and depth of a task's block."""
+    n, k, tile_rows, tile_cols = sizes.n, sizes.k, target.isa.tile_rows, target.isa.tile_cols
+    depth = round_up(parts_of(k, parts_of(k, _MAX_DEPTH * per_word)), 8)
+    widest = min(_DECODED_WORDS * per_word // depth, _MAX_COLS)
+    threads = max(min(target.threads, m * n * k // _MIN_TASK_WORK), 1)
+    fewest = parts_of(m, _MAX_ROWS)
+
+    def cost(block: tuple[int, int]) -> float:
+        # Per unit of depth: the products, decoding the weight, and reading x.
+        rows, cols = min(block[0], m), min(block[1], n)
+        rounds = parts_of(parts_of(m, rows) * parts_of(n, cols), threads)
+        return (rows * cols + 6 * cols + 6 * rows) * (rounds + 0.1 * (threads > 1))
+
+    heights = {round_up(parts_of(m, fewest + more), tile_rows) for more in range(threads)}
+    blocks = [(r, c) for r in sorted(heights) for c in range(tile_cols, widest + 1, tile_cols)]
+    return (*min(blocks, key=cost), depth)
+
+
+def plan(target: Target, request: Request) -> Kernel | None:
+    sizes: Quantized = request.attrs
+    (out,), bias = request.outputs, None
+    if request.op == "quantized_linear":
+        bias = request.inputs[3]
+    if sizes.block % 8 or not all_floats((out, bias)):
+        return None
+    m, pairs = out.shape[0], False
+    if request.op == "dequantize":
+        name, blocks = "dequantize", (m, 128, 64)
+    elif m == 1 and 4 * (sizes.k + 64) <= WORKSPACE_BYTES:
+        cols = target.share(sizes.n, sizes.k // 4)
+        name, blocks = "quantized_gemv", (1, round_up(cols, PANEL), sizes.k)
+    else:
+        pairs = out.dtype == dtypes.bfloat16 and target.isa.bfloat16_dot
+        name, blocks = "quantized_gemm", _tiled_blocks(target, m, sizes, 1 + pairs)
+    words = [sizes.bits, m, sizes.n, sizes.k, sizes.words, sizes.blocks]
+    words += [min(sizes.block // sizes.per_word, sizes.words), FLOAT_CODES[out.dtype]]
+    words += [-1 if bias is None else FLOAT_CODES[bias.dtype], pairs, *blocks]
+    return target.kernel(name, request, words)
+
+
+PLANNERS = {"quantized_linear": plan, "dequantize": plan}
