@@ -204,8 +204,8 @@ def _kind(code: CodeType) -> tuple[int, str]:
         return _OP, "compile"
     if code.co_qualname == "Backend.synchronize":
         return _OP, name
-    if code.co_qualname == "Function.apply" or path == "ops/custom_kernel.py":
-        return (_FORMULA if name in ("__call__",) else _SILENT), ""
+    if code.co_qualname == "GpuKernel.__call__":
+        return _FORMULA, ""
     if path.startswith(("nn/", "models/")):
         if name == "__init__":
             return _OP, f"{owner}.{name}"

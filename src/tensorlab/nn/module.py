@@ -7,12 +7,18 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self, overload
 
+import numpy as np
+
 from tensorlab.backends.registry import Device, get_backend
 from tensorlab.core import dtypes
+from tensorlab.core.dtypes import DType
 from tensorlab.core.errors import DTypeError, FormatError, ShapeError, UnsupportedError
+from tensorlab.engine.capturing import Mode
 from tensorlab.engine.formula import as_type, copy_into
-from tensorlab.engine.tensor import Tensor
+from tensorlab.engine.tensor import Tensor, check_tensor
 from tensorlab.ops.transfer import as_array, host_array, tensor, upload
+
+_CONTAINERS = (list, tuple, dict)
 
 
 class Parameter(Tensor):
@@ -33,7 +39,7 @@ class IncompatibleKeys(NamedTuple):
 class Module:
     """A layer or model. Parameters and modules that are assigned as attributes belong to it."""
 
-    training = True
+    training = Mode(True)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has no forward method")
@@ -41,20 +47,18 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
 
-    def register_buffer(self, name: str, value: Tensor) -> None:
+    def register_buffer(self, name: str, value: Tensor | None) -> None:
         """Keep a tensor that is saved and moved with the module, but not trained."""
+        if value is not None:
+            check_tensor("register_buffer", name, value)
         self.__dict__.setdefault("_buffer_names", set()).add(name)
         setattr(self, name, value)
 
     def _members(self) -> Iterator[tuple[str, Any]]:
         """Attributes by name. Plain lists, tuples and dicts are looked into, so none is missed."""
-        pending = list(reversed(vars(self).items()))
-        while pending:
-            name, value = pending.pop()
-            if isinstance(value, (list, tuple, dict)):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                members = [item for item in items if isinstance(item[1], (Module, Parameter))]
-                pending += [(f"{name}.{key}", member) for key, member in reversed(members)]
+        for name, value in list(vars(self).items()):
+            if isinstance(value, _CONTAINERS):
+                yield from _held_by(name, value, ())
             else:
                 yield name, value
 
@@ -106,6 +110,8 @@ class Module:
         Everything is checked before anything changes.
         """
         op = "load_state_dict"
+        if not isinstance(state, Mapping):
+            raise DTypeError(f"{op}: expected a dict of tensors, not {type(state).__name__}")
         own = {name: x for name, x in self._walk() if isinstance(x, Tensor)}
         given = {id(own[name]): name for name in state if name in own}
         keys = IncompatibleKeys(
@@ -120,9 +126,11 @@ class Module:
         values = {}
         for name in given.values():
             value = state[name]
-            value = values[name] = (
-                value if isinstance(value, Tensor) else as_array(f"{op}: {name}", value)
-            )
+            if not isinstance(value, Tensor):
+                value = as_array(f"{op}: {name}", value)
+                if own[name].dtype not in dtypes.FLOATS:  # it may not fit; floats convert later
+                    value = host_array(f"{op}: {name}", value, own[name].dtype)
+            values[name] = value
             if value.shape != own[name].shape:
                 raise ShapeError(f"{op}: {name} must be {own[name].shape}, got {value.shape}")
         memory = {x._buffer for x in own.values()}
@@ -136,8 +144,15 @@ class Module:
             copy_into(target, value.detach().to(target.device))
         return keys
 
-    def to(self, device: Device | None = None, *, dtype: Any = None) -> Self:
-        """Move parameters and buffers in place, and convert the float ones to `dtype`."""
+    def to(self, device: Device | DType | None = None, *, dtype: Any = None) -> Self:
+        """Move parameters and buffers in place, and convert the float ones to `dtype`.
+
+        `to(dtype)` works too.
+        """
+        if isinstance(device, np.dtype):
+            if dtype is not None:
+                raise DTypeError(f"to: got two dtypes, {device.name} and {dtype}")
+            device, dtype = None, device
         backend = None if device is None else get_backend(device)
         stored = None if dtype is None else dtypes.as_dtype("to", dtype)
         if stored is not None and stored not in dtypes.FLOATS:
@@ -184,6 +199,16 @@ class Module:
         return f"{type(self).__name__}({self.extra_repr()}{inside})"
 
 
+def _held_by(name: str, container: Any, above: tuple[int, ...]) -> Iterator[tuple[str, Any]]:
+    """The modules and parameters in nested lists, tuples and dicts."""
+    above = (*above, id(container))
+    for key, value in container.items() if isinstance(container, dict) else enumerate(container):
+        if isinstance(value, (Module, Parameter)):
+            yield f"{name}.{key}", value
+        elif isinstance(value, _CONTAINERS) and id(value) not in above:
+            yield from _held_by(f"{name}.{key}", value, above)
+
+
 class ModuleList(Module):
     """Modules in order, named by their positions."""
 
@@ -226,6 +251,12 @@ class ModuleList(Module):
 
     def __setitem__(self, index: int, module: Module) -> None:
         self._items[index] = self._checked(module)
+
+    def __delitem__(self, index: int | slice) -> None:
+        del self._items[index]
+
+    def insert(self, index: int, module: Module) -> None:
+        self._items.insert(index, self._checked(module))
 
 
 class Sequential(ModuleList):

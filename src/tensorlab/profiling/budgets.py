@@ -1,0 +1,83 @@
+"""Limits on counters that raise at the line that breaks them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import _GeneratorContextManager, contextmanager
+
+from tensorlab.backends.observers import Event, Observer
+from tensorlab.core import checks
+from tensorlab.core.errors import BudgetExceededError, InvalidValueError
+from tensorlab.core.stats import COUNTERS, format_counter
+from tensorlab.engine.origins import Origin
+from tensorlab.profiling.charging import charge, describe, watching
+
+_AT_THE_END = ("live_buffers", "live_bytes")
+_DIRECTIONS = ("host_to_device_transfers", "device_to_host_transfers")
+
+
+def budget(**limits: int) -> _GeneratorContextManager[None]:
+    """Limit what this thread may add to counters, over all backends, in a block or a function.
+
+    Any field of `RuntimeStats` can be named, and `transfers`. The op that passes a limit raises
+    `BudgetExceededError`. `peak_bytes` limits the memory in use above that at the start.
+    `live_buffers` and `live_bytes` limit what the block leaves behind, and are checked at its end.
+    """
+    if not limits:
+        raise InvalidValueError("budget: name at least one counter, such as transfers=0")
+    for name, limit in limits.items():
+        checks.choice("budget", "counter", name, ("transfers", *COUNTERS))
+        checks.number("budget", name, limit, minimum=0)
+    return _enforced(limits)
+
+
+@contextmanager
+def _enforced(limits: Mapping[str, int]) -> Iterator[None]:
+    budget = _Budget(limits)
+    with watching(budget):
+        yield
+    budget.finish()
+
+
+class _Budget(Observer):
+    def __init__(self, limits: Mapping[str, int]) -> None:
+        self._limits = limits
+        self._used: Counter[str] = Counter()
+        self._held: dict[str, Counter[Origin]] = {n: Counter() for n in _AT_THE_END if n in limits}
+
+    def record(self, event: Event) -> None:
+        used = self._used
+        changes = {name: amount for name, amount in event.changes.items() if amount}
+        changes.pop("peak_bytes", None)  # the backend's own mark may stand far above this block's
+        used.update(changes)
+        if any(name in changes for name in _DIRECTIONS):
+            changes["transfers"] = 1
+            used["transfers"] += 1
+        if event.kind == "allocate":
+            changes["peak_bytes"] = used["peak_bytes"] = used["live_bytes"]
+        for name, held in self._held.items():
+            if name in changes:
+                held[charge(event)] += changes[name]
+        broken = [name for name in changes if name not in _AT_THE_END and self._over(name)]
+        if broken:
+            raise BudgetExceededError(
+                f"budget exceeded by {describe(charge(event))} on {event.backend.name}: "
+                + "; ".join(map(self._excess, broken))
+            )
+
+    def finish(self) -> None:
+        for name, held in self._held.items():
+            if self._over(name):
+                origin, amount = held.most_common(1)[0]
+                raise BudgetExceededError(
+                    f"budget exceeded at the end of the block: {self._excess(name)}; "
+                    f"{describe(origin)} holds {format_counter(name, amount)}"
+                )
+
+    def _over(self, name: str) -> bool:
+        return name in self._limits and self._used[name] > self._limits[name]
+
+    def _excess(self, name: str) -> str:
+        used, limit = (format_counter(name, n) for n in (self._used[name], self._limits[name]))
+        return f"{name} is {used}, over the limit of {limit}"

@@ -1,0 +1,93 @@
+"""Runs an op again on another backend, on copies of its operands."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorlab.backends.base import Backend
+from tensorlab.backends.memory import Buffer
+from tensorlab.core.dtypes import Array
+from tensorlab.engine.dispatch import Op, Operands
+from tensorlab.engine.tensor import Tensor, view
+
+
+class Work(NamedTuple):
+    """One call of an op."""
+
+    op: Op
+    inputs: Operands
+    attrs: Any
+    scalars: Sequence[Any]
+    out: Operands | None
+
+    def run(self) -> Operands:
+        return self.op.run(self.inputs, self.attrs, self.scalars, self.out)
+
+
+class Mirror:
+    """Keeps a twin on `backend` of each buffer that it is shown, so views and aliases carry over.
+
+    A twin starts as a copy. If the mirror `follows`, it then takes the mirror's own results in
+    place of the original's, and so shows what the whole program would compute on `backend`.
+    """
+
+    def __init__(self, backend: Backend, *, follows: bool) -> None:
+        self.backend = backend
+        self._follows = follows
+        # The version of the original that each twin stands for.
+        self._twins: weakref.WeakKeyDictionary[Buffer, tuple[int, Buffer]]
+        self._twins = weakref.WeakKeyDictionary()
+
+    def prepare(self, work: Work) -> Work:
+        """`work` on the twins. Call it before the original has run."""
+        inputs = list(work.inputs)
+        if work.op.name == "gemm":
+            panels = inputs[2]
+            if panels is not None and panels.device.panel_width != self.backend.panel_width:
+                inputs[2] = None
+        out = None if work.out is None else [x if x is None else self.twin(x) for x in work.out]
+        return work._replace(inputs=[x if x is None else self.twin(x) for x in inputs], out=out)
+
+    def note(self, originals: Operands, results: Operands) -> None:
+        """Both have run."""
+        for original, result in zip(originals, results, strict=True):
+            if original is not None and result is not None:
+                if self._follows:
+                    self._twins[original._buffer] = original._buffer.version, result._buffer
+                else:
+                    self._twins.pop(original._buffer, None)
+
+    def twin(self, x: Tensor) -> Tensor:
+        buffer = x._buffer
+        version, twin = self._twins.get(buffer, (None, None))
+        if twin is None or version != buffer.version:
+            twin = filled_buffer(self.backend, contents(buffer))
+            self._twins[buffer] = buffer.version, twin
+        return view(twin, x._layout, x._offset)
+
+
+def contents(buffer: Buffer) -> Array:
+    """The bytes of `buffer`."""
+    data = np.empty(buffer.nbytes, np.uint8)
+    buffer.backend._download(buffer, 0, data)
+    return data
+
+
+def filled_buffer(backend: Backend, data: Array) -> Buffer:
+    buffer = backend._allocate(data.nbytes)
+    backend._upload(buffer, 0, data)
+    return buffer
+
+
+def elements(x: Tensor, data: Array | None = None) -> Array:
+    """`x` as a view of its buffer's bytes. No kernel runs, so a wrong one cannot change them."""
+    layout, width = x._layout, x.dtype.itemsize
+    if not layout.size:
+        return np.empty(layout.shape, layout.dtype)
+    data = contents(x._buffer) if data is None else data
+    strides = [stride * width for stride in layout.strides]
+    return np.ndarray(layout.shape, layout.dtype, data, x._offset * width, strides)

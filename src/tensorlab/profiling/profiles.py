@@ -1,0 +1,137 @@
+"""`tl.profile`: what a block allocated, moved, launched and waited for, and who asked."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any, Self, TypeVar
+
+from tensorlab.core import checks
+from tensorlab.core.errors import InvalidValueError
+from tensorlab.core.stats import RuntimeStats, format_bytes
+from tensorlab.core.text import printable
+from tensorlab.engine.origins import Origin
+from tensorlab.io.atomic import replacing
+from tensorlab.profiling.advice import Advice, find_advice
+from tensorlab.profiling.charging import place, watching
+from tensorlab.profiling.recorder import Recorder
+from tensorlab.profiling.tables import Row, Table, as_html, as_text, format_seconds
+from tensorlab.profiling.trace import trace_events
+
+_K = TypeVar("_K", bound=Hashable)
+_ROWS = 12
+
+
+def profile(*, max_events: int = 100_000) -> Profile:
+    """Charge what this thread does inside a `with` block, on any backend, to its op and line.
+
+    Counts and times cover the whole block. The trace keeps the last `max_events` events.
+    """
+    return Profile(checks.size("profile", "max_events", max_events))
+
+
+class Profile:
+    """The result of `tl.profile()`. Entering it again adds to it."""
+
+    def __init__(self, max_events: int) -> None:
+        self._recorder = Recorder(max_events)
+        self._active: AbstractContextManager[None] | None = None
+        self._elapsed = self._entered = 0.0
+
+    def __enter__(self) -> Self:
+        if self._active is not None:
+            raise InvalidValueError("profile: this one is already running; nest a new tl.profile()")
+        self._active = watching(self._recorder)
+        self._active.__enter__()
+        self._entered = time.perf_counter()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        active, self._active = self._active, None
+        assert active is not None
+        self._elapsed += time.perf_counter() - self._entered
+        active.__exit__(None, None, None)
+
+    @property
+    def stats(self) -> RuntimeStats:
+        """What the block added to the counters of all backends."""
+        return sum(self.by_op().values(), RuntimeStats())
+
+    def by_line(self) -> dict[tuple[str, int], RuntimeStats]:
+        """The counters by `(filename, lineno)`. Backward work is at its forward line."""
+        return self._stats_by(lambda origin: (origin.filename, origin.lineno))
+
+    def by_op(self) -> dict[str, RuntimeStats]:
+        """The counters by the op that was called, such as `matmul` or `matmul_backward`."""
+        return self._stats_by(lambda origin: origin.op)
+
+    def by_module(self) -> dict[str, RuntimeStats]:
+        """The counters by module path. The outermost module and all outside it are `""`."""
+        return self._stats_by(lambda origin: origin.module)
+
+    def seconds_by_op(self) -> dict[str, float]:
+        """The time in each op's kernels, transfers and waits. A GPU's kernels time themselves."""
+        self._recorder.read_timers()
+        return {op: row.seconds for op, row in self._rows(lambda origin: origin.op).items()}
+
+    def advice(self) -> list[Advice]:
+        """The usual mistakes that the block seems to make."""
+        return find_advice(self._recorder.accounts.copy(), self._recorder.allocations)
+
+    def table(self, *, rows: int = _ROWS) -> str:
+        """The text of `str`, with up to `rows` rows in each table."""
+        return as_text(*self._contents(), checks.size("table", "rows", rows))
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the events as JSON for Perfetto or chrome://tracing."""
+        recorder = self._recorder
+        recorder.read_timers()
+        records = list(recorder.records.copy())
+        trace = {
+            "traceEvents": list(trace_events(records)),
+            "otherData": {"dropped_events": recorder.events - len(records)},
+        }
+        with replacing(path) as file:
+            file.write(json.dumps(trace).encode())
+
+    def __str__(self) -> str:
+        return self.table()
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return as_html(*self._contents(), _ROWS)
+
+    def _stats_by(self, key: Callable[[Origin], _K]) -> dict[_K, RuntimeStats]:
+        return {name: row.stats for name, row in self._rows(key).items()}
+
+    def _rows(self, key: Callable[[Origin], _K]) -> dict[_K, Row]:
+        counts: dict[_K, Counter[str]] = defaultdict(Counter)
+        seconds: dict[_K, float] = defaultdict(float)
+        for origin, account in self._recorder.accounts.copy().items():
+            name = key(origin)
+            counts[name].update(account.counts)
+            seconds[name] += account.seconds
+        return {name: Row(RuntimeStats(**counts[name]), seconds[name]) for name in counts}
+
+    def _contents(self) -> tuple[str, list[Table], list[str]]:
+        self._recorder.read_timers()
+        running = 0.0 if self._active is None else time.perf_counter() - self._entered
+        stats = self.stats
+        summary = (
+            f"{format_seconds(self._elapsed + running)}: launches {stats.kernel_launches:,}, "
+            f"transfers {stats.transfers:,}, waits {stats.synchronizations:,}, "
+            f"peak memory +{format_bytes(self._recorder.most_bytes)}"
+        )
+        tables = [
+            Table("line", self._rows(lambda origin: place(origin.filename, origin.lineno))),
+            Table("op", self._rows(lambda origin: printable(origin.op))),
+            Table("module", self._rows(lambda origin: printable(origin.module) or "(top level)")),
+        ]
+        if set(tables[-1].rows) <= {"(top level)"}:
+            tables.pop()
+        return summary, tables if stats != RuntimeStats() else [], list(map(str, self.advice()))

@@ -1,0 +1,128 @@
+"""Adds up a thread's events by their origin, and keeps the latest ones for a trace."""
+
+from __future__ import annotations
+
+import time
+import zlib
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tensorlab.backends.base import Backend
+from tensorlab.backends.kernels import Launch
+from tensorlab.backends.observers import Event, Observer
+from tensorlab.core.dtypes import Array
+from tensorlab.core.stats import COUNTERS
+from tensorlab.engine.origins import Origin
+from tensorlab.profiling.charging import charge
+
+_MAX_FINGERPRINTS = 4096
+_MAX_TIMERS = 2048
+
+
+class Account:
+    """What one origin has been charged."""
+
+    __slots__ = ("counts", "first_growth", "last_growth", "most_held", "repeats", "seconds")
+
+    def __init__(self) -> None:
+        self.counts = dict.fromkeys(COUNTERS, 0)
+        self.seconds = 0.0
+        self.repeats = 0  # uploads of data that this origin had uploaded before
+        # The most buffers that it has held, and when that first and last rose, in allocations.
+        self.most_held = self.first_growth = self.last_growth = 0
+
+
+# kind, track, start, seconds, origin, and the kernel's name or a number of bytes
+Record: TypeAlias = list[Any]
+
+
+class Recorder(Observer):
+    """A garbage collection can bring a release in the middle of any method."""
+
+    def __init__(self, max_events: int) -> None:
+        self.accounts: dict[Origin, Account] = {}
+        self.records: deque[Record] = deque(maxlen=max_events)
+        self.events = 0
+        self.allocations = 0
+        self.live_bytes = self.most_bytes = 0  # above the start
+        self._tracks: dict[tuple[int, str], str] = {}
+        self._fingerprints: dict[tuple[Any, ...], None] = {}
+        self._launched: list[tuple[float, Callable[[], Callable[[], float]] | None]] = []
+        self._timers: deque[tuple[Callable[[], float], Account, Record]] = deque()
+
+    def before_launch(self, backend: Backend, launch: Launch) -> None:
+        stop = backend.start_timer()
+        self._launched.append((time.perf_counter(), stop))
+
+    def record(self, event: Event) -> None:
+        now = time.perf_counter()
+        kind, backend, changes, subject, began = event
+        timer = None
+        if kind == "launch":
+            began, stop = self._launched.pop()
+            timer = None if stop is None else stop()
+        origin = charge(event)
+        account = self.accounts.get(origin) or self.accounts.setdefault(origin, Account())
+        counts = account.counts
+        for name, amount in changes.items():
+            counts[name] += amount
+
+        detail: Any = None
+        if kind == "launch":
+            detail = subject.kernel.name
+        elif kind == "allocate" or kind == "release":
+            detail = backend._counts["live_bytes"]
+            self.live_bytes += changes["live_bytes"]
+            if kind == "allocate":
+                self._note_allocation(account)
+        elif subject is not None:
+            detail = subject.nbytes
+            if kind == "upload":
+                self._note_upload(origin, account, subject)
+
+        seconds = 0.0 if began is None or timer is not None else now - began
+        account.seconds += seconds
+        record = [kind, self._track(backend), began or now, seconds, origin, detail]
+        self.records.append(record)
+        self.events += 1
+        if timer is not None:
+            record[0] = "queued"
+            self._timers.append((timer, account, record))
+            self.read_timers(leave=_MAX_TIMERS)
+
+    def read_timers(self, leave: int = 0) -> None:
+        """Collect the device's timings, oldest first. This may wait, which counts nothing."""
+        while len(self._timers) > leave:
+            timer, account, record = self._timers.popleft()
+            record[3] = timer()
+            account.seconds += record[3]
+
+    def _track(self, backend: Backend) -> str:
+        """The backend's name, numbered if several instances have it."""
+        key = id(backend), backend.name
+        track = self._tracks.get(key)
+        if track is None:
+            earlier = sum(name == backend.name for _, name in list(self._tracks))
+            track = self._tracks[key] = backend.name + (f" #{earlier + 1}" if earlier else "")
+        return track
+
+    def _note_allocation(self, account: Account) -> None:
+        self.allocations += 1
+        if self.live_bytes > self.most_bytes:
+            self.most_bytes = self.live_bytes
+        if account.counts["live_buffers"] > account.most_held:
+            account.most_held = account.counts["live_buffers"]
+            account.last_growth = self.allocations
+            account.first_growth = account.first_growth or self.allocations
+
+    def _note_upload(self, origin: Origin, account: Account, array: Array) -> None:
+        digest = zlib.crc32(array.reshape(-1).view(np.uint8).data)
+        key = (origin, array.shape, array.dtype, digest)
+        account.repeats += key in self._fingerprints
+        self._fingerprints.pop(key, None)
+        self._fingerprints[key] = None  # the latest come last
+        if len(self._fingerprints) > _MAX_FINGERPRINTS:
+            del self._fingerprints[next(iter(self._fingerprints))]

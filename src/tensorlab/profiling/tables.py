@@ -1,0 +1,90 @@
+"""A profile for people to read, as text and as HTML."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from tensorlab.core.stats import RuntimeStats, format_bytes
+
+_COLUMNS = ("time", "launches", "allocations", "uploads", "downloads", "moved", "waits")
+
+
+class Row(NamedTuple):
+    stats: RuntimeStats
+    seconds: float
+
+
+class Table(NamedTuple):
+    title: str
+    rows: Mapping[str, Row]  # by their printable label
+
+
+def format_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:,.2f} s"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def as_text(summary: str, tables: Sequence[Table], notes: Sequence[str], rows: int) -> str:
+    parts = [summary]
+    for table in tables:
+        lines = _cells(table, rows)
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        parts.append(
+            "\n".join(
+                "  ".join([label.ljust(widths[0]), *map(str.rjust, rest, widths[1:])])
+                for label, *rest in lines
+            )
+        )
+    return "\n\n".join([*parts, "\n".join(notes)] if notes else parts)
+
+
+def as_html(summary: str, tables: Sequence[Table], notes: Sequence[str], rows: int) -> str:
+    parts = [f"<p>{html.escape(summary)}</p>"]
+    for table in tables:
+        parts.append("<table>")
+        for number, (label, *rest) in enumerate(_cells(table, rows)):
+            tag = "td" if number else "th"
+            cells = "".join(f"<{tag}>{cell}</{tag}>" for cell in rest)
+            first = f'<{tag} style="text-align:left"><code>{html.escape(label)}</code></{tag}>'
+            parts.append(f"<tr>{first}{cells}</tr>")
+        parts.append("</table>")
+    parts += [f"<p>{html.escape(note)}</p>" for note in notes]
+    return "\n".join(parts)
+
+
+def _cells(table: Table, limit: int) -> list[list[str]]:
+    """The heading and the slowest rows. Those with a transfer or wait are the last to be cut."""
+    rows = [item for item in table.rows.items() if item[1].seconds or _is_active(item[1].stats)]
+    rows.sort(key=lambda item: (not _stalls(item[1].stats), -item[1].seconds))
+    shown, rest = sorted(rows[:limit], key=lambda item: -item[1].seconds), rows[limit:]
+    if rest:
+        stats = sum((row.stats for _, row in rest), RuntimeStats())
+        shown.append((f"({len(rest)} more)", Row(stats, sum(row.seconds for _, row in rest))))
+    return [[table.title, *_COLUMNS], *([label, *_figures(row)] for label, row in shown)]
+
+
+def _stalls(stats: RuntimeStats) -> bool:
+    return bool(stats.transfers or stats.synchronizations)
+
+
+def _is_active(stats: RuntimeStats) -> bool:
+    return bool(stats.kernel_launches or stats.buffer_allocations) or _stalls(stats)
+
+
+def _figures(row: Row) -> list[str]:
+    stats = row.stats
+    counts = (
+        stats.kernel_launches,
+        stats.buffer_allocations,
+        stats.host_to_device_transfers,
+        stats.device_to_host_transfers,
+    )
+    return [
+        format_seconds(row.seconds),
+        *(f"{count:,}" for count in counts),
+        format_bytes(stats.host_to_device_bytes + stats.device_to_host_bytes),
+        f"{stats.synchronizations:,}",
+    ]
