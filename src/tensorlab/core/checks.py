@@ -14,7 +14,7 @@ from tensorlab.core.errors import DTypeError, InvalidValueError, ShapeError
 
 def whole(op: str, name: str, value: Any) -> int:
     """`value` as an int. Floats are refused even when whole, as NumPy refuses them."""
-    if isinstance(value, int) and not isinstance(value, bool):
+    if type(value) is int:
         return value
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         return operator.index(value)
@@ -34,7 +34,10 @@ def real(op: str, name: str, value: Any) -> float:
     if isinstance(value, float):
         return value
     if isinstance(value, numbers.Real):
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:
+            raise InvalidValueError(f"{op}: {name} is too large for a float") from None
     raise DTypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from tensorlab.core import checks
 from tensorlab.core.dtypes import DType
 from tensorlab.core.errors import ShapeError
@@ -78,10 +80,16 @@ def strided(dtype: DType, shape: Shape, strides: Shape) -> Layout:
     return Layout(dtype, shape, strides, False)
 
 
+def as_items(value: Any) -> Sequence[Any]:
+    """The items of a user's sequence or 1-D array, or else the one value."""
+    if isinstance(value, (tuple, list, range)):
+        return value
+    return list(value) if isinstance(value, np.ndarray) and value.ndim == 1 else (value,)
+
+
 def as_shape(op: str, shape: Any) -> Shape:
     """A user's shape, an integer or a sequence of them, as a tuple."""
-    sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
-    return tuple([checks.size(op, "each size of the shape", n) for n in sizes])
+    return tuple([checks.size(op, "each size of the shape", n) for n in as_items(shape)])
 
 
 def as_axis(op: str, axis: Any, ndim: int) -> int:
@@ -96,7 +104,7 @@ def as_axes(op: str, axes: Axes, ndim: int) -> Shape:
     """A user's axes as distinct positions, in the order given. None means all of them."""
     if axes is None:
         return tuple(range(ndim))
-    listed = axes if isinstance(axes, (tuple, list)) else (axes,)
+    listed = as_items(axes)
     positions = tuple([as_axis(op, axis, ndim) for axis in listed])
     if len(set(positions)) != len(positions):
         raise ShapeError(f"{op}: axes {tuple(listed)} name one axis twice")

@@ -134,6 +134,7 @@ def arange(
     *,
     dtype: Any = None,
     device: Device | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`start`, `start + step`, ... up to but not including `stop`; `arange(n)` starts at 0."""
     bounds = [0, start] if stop is None else [start, stop]
@@ -147,11 +148,13 @@ def arange(
     result = blank("arange", count, dtype, device, dtypes.int32 if whole else dtypes.float32)
     for value in (start, start + step * (count - 1)) if count else ():
         dtypes.check_fits("arange", value, result.dtype)
-    if step < 0 and result.dtype in dtypes.INTEGERS and whole:  # an unsigned type has no such step
+    if count <= 1:  # the step is not used, and need not fit
+        fill("arange", result, start if count else 0)
+    elif step < 0 and result.dtype in dtypes.INTEGERS and whole:  # unsigned types have no such step
         _steps_down.into((result,), start, -step)
     else:
         _steps.into((result,), start, step)
-    return result
+    return result.requires_grad_(requires_grad)
 
 
 @functools.partial(Formula, name="arange")
@@ -167,20 +170,27 @@ def counting(backend: Backend, shape: Shape) -> Tensor:
 
 
 def linspace(
-    start: float, stop: float, num: int, *, dtype: Any = None, device: Device | None = None
+    start: float,
+    stop: float,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: Device | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`num` evenly spaced values from `start` to `stop`, both included."""
     start, stop = checks.number("linspace", "start", start), checks.number("linspace", "stop", stop)
     check_countable("linspace", (checks.size("linspace", "num", num),))
     result = blank("linspace", num, dtype, device, dtypes.float32)
-    _between.into((result,), start, stop, float(max(num - 1, 1)))
-    return result
+    last = float(max(result.size - 1, 1))
+    _between.into((result,), start, stop, (stop - start) / last, last)
+    return result.requires_grad_(requires_grad)
 
 
 @functools.partial(Formula, name="linspace")
-def _between(start: Expr, stop: Expr, last: Expr) -> Expr:
-    share = expr.cast(expr.index(), last.dtype) / last
-    return start * (1 - share) + stop * share  # exact at both ends
+def _between(start: Expr, stop: Expr, step: Expr, last: Expr) -> Expr:
+    i = expr.cast(expr.index(), last.dtype)
+    return expr.where(2 * i <= last, start + step * i, stop - step * (last - i))  # exact ends
 
 
 def eye(
@@ -190,6 +200,7 @@ def eye(
     k: int = 0,
     dtype: Any = None,
     device: Device | None = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """Ones on the `k`-th diagonal and zeros elsewhere."""
     k = checks.whole("eye", "k", k)
@@ -199,4 +210,4 @@ def eye(
     length = max(min(rows + min(k, 0), cols - max(k, 0)), 0)
     diagonal = strided(result.dtype, (length,), (cols + 1,))
     fill("eye", seen_as(result, diagonal, k if k >= 0 else -k * cols), 1)
-    return result
+    return result.requires_grad_(requires_grad)

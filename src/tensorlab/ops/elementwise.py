@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from tensorlab.core import dtypes, expr
 from tensorlab.core.errors import DTypeError
 from tensorlab.core.expr import Expr, floating
@@ -28,8 +30,31 @@ def elementwise(function: Callable[..., Any]) -> Formula:
     return Formula(function)
 
 
-def _op(name: str, doc: str, function: Callable[..., Expr]) -> Formula:
-    formula = Formula(function, name)
+class _Comparison(Formula):
+    """Compares a tensor with a Python number as NumPy does: in the tensor's own type."""
+
+    def __call__(self, *args: Any) -> Tensor:
+        if len(args) == 2:
+            args = _seen_by(args[0], args[1]), _seen_by(args[1], args[0])
+        return self.typed(None, *args)
+
+
+def _seen_by(value: Any, other: Any) -> Any:
+    if type(value) not in (int, float) or not isinstance(other, Tensor):
+        return value
+    if other.dtype in dtypes.HALVES:
+        with np.errstate(over="ignore"):
+            return float(other.dtype.type(float(value)))
+    if type(value) is int and other.dtype in dtypes.INTEGERS:
+        low, high = dtypes.integer_range(other.dtype)
+        return -math.inf if value < low else math.inf if value > high else value
+    return value
+
+
+def _op(
+    name: str, doc: str, function: Callable[..., Expr], kind: type[Formula] = Formula
+) -> Formula:
+    formula = kind(function, name)
     formula.__doc__ = doc
     FORMULAS[name] = formula
     return listed(formula)
@@ -58,7 +83,44 @@ def _cosh(x: Expr) -> Expr:
     return 0.5 * up * up + 0.5 * down * down
 
 
+def _logarithm(x: Expr, base: int) -> Expr:
+    # The nearest power is divided out first, so that a power of the base gives a whole number.
+    estimate = expr.log(x) / math.log(base)
+    reach = int(math.log(np.finfo(estimate.dtype).max, base)) - 2
+    whole = expr.minimum(expr.maximum(floating("round", estimate), -reach), reach)
+    return whole + expr.log(x / float(base) ** whole) / math.log(base)
+
+
+_HUGE = 1e9  # from here on, x * x + 1 is x * x in every float type
+
+
+def _asinh(x: Expr) -> Expr:
+    size = expr.where(x < 0, x * -1.0, x)  # abs would have no gradient at 0
+    near = expr.minimum(size, _HUGE)
+    usual = floating("log1p", near + near * near / (1 + expr.sqrt(near * near + 1)))
+    result = expr.where(size < _HUGE, usual, expr.log(expr.maximum(size, 1)) + math.log(2))
+    return expr.where(x < 0, -result, result)
+
+
+def _acosh(x: Expr) -> Expr:
+    above = expr.minimum(x, _HUGE) - 1
+    usual = floating("log1p", above + expr.sqrt(above) * expr.sqrt(above + 2))
+    return expr.where(x < _HUGE, usual, expr.log(x) + math.log(2))
+
+
+def _atanh(x: Expr) -> Expr:
+    return (floating("log1p", x) - floating("log1p", x * -1.0)) * 0.5
+
+
+def _logaddexp(a: Expr, b: Expr) -> Expr:
+    high, low = expr.maximum(a, b) * 1.0, expr.minimum(a, b) * 1.0
+    gap = expr.where(high == low, 0, low - high)  # equal infinities would give NaN
+    return high + floating("log1p", expr.exp(gap))
+
+
 def _sign(x: Expr) -> Expr:
+    if x.dtype == dtypes.bool_:
+        return x
     return expr.where(expr.isnan(x), x, expr.cast(x > 0, x.dtype) - expr.cast(x < 0, x.dtype))
 
 
@@ -74,14 +136,15 @@ floor_divide = _op("floor_divide", "a // b; an integer over 0 gives 0.", lambda 
 remainder = _op("remainder", "a % b, with the sign of b.", lambda a, b: a % b)
 maximum = _op("maximum", "The larger of a and b; NaN propagates.", expr.maximum)
 minimum = _op("minimum", "The smaller of a and b; NaN propagates.", expr.minimum)
+logaddexp = _op("logaddexp", "log(exp(a) + exp(b)), without overflow.", _logaddexp)
 atan2 = _op("atan2", "The angle of the point (x, y).", lambda y, x: floating("atan2", y, x))
 
-equal = _op("equal", "a == b", lambda a, b: a == b)
-not_equal = _op("not_equal", "a != b", lambda a, b: a != b)
-less = _op("less", "a < b", lambda a, b: a < b)
-less_equal = _op("less_equal", "a <= b", lambda a, b: a <= b)
-greater = _op("greater", "a > b", lambda a, b: a > b)
-greater_equal = _op("greater_equal", "a >= b", lambda a, b: a >= b)
+equal = _op("equal", "a == b", lambda a, b: a == b, _Comparison)
+not_equal = _op("not_equal", "a != b", lambda a, b: a != b, _Comparison)
+less = _op("less", "a < b", lambda a, b: a < b, _Comparison)
+less_equal = _op("less_equal", "a <= b", lambda a, b: a <= b, _Comparison)
+greater = _op("greater", "a > b", lambda a, b: a > b, _Comparison)
+greater_equal = _op("greater_equal", "a >= b", lambda a, b: a >= b, _Comparison)
 
 bitwise_and = _op("bitwise_and", "a & b", lambda a, b: a & b)
 bitwise_or = _op("bitwise_or", "a | b", lambda a, b: a | b)
@@ -106,8 +169,8 @@ expm1 = _float_function("expm1", "exp(x) - 1, accurate near 0.")
 exp2 = _op("exp2", "2 to the power x.", lambda x: 2.0**x)
 log = _float_function("log", "The natural logarithm.")
 log1p = _float_function("log1p", "log(1 + x), accurate near 0.")
-log2 = _op("log2", "The logarithm to base 2.", lambda x: expr.log(x) / math.log(2))
-log10 = _op("log10", "The logarithm to base 10.", lambda x: expr.log(x) / math.log(10))
+log2 = _op("log2", "The logarithm to base 2.", lambda x: _logarithm(x, 2))
+log10 = _op("log10", "The logarithm to base 10.", lambda x: _logarithm(x, 10))
 sin = _float_function("sin", "The sine.")
 cos = _float_function("cos", "The cosine.")
 tan = _float_function("tan", "The tangent.")
@@ -117,6 +180,9 @@ atan = _op("atan", "The inverse tangent.", lambda x: floating("atan2", x, 1))
 sinh = _op("sinh", "The hyperbolic sine.", _sinh)
 cosh = _op("cosh", "The hyperbolic cosine.", _cosh)
 tanh = _float_function("tanh", "The hyperbolic tangent.")
+asinh = _op("asinh", "The inverse hyperbolic sine.", _asinh)
+acosh = _op("acosh", "The inverse hyperbolic cosine.", _acosh)
+atanh = _op("atanh", "The inverse hyperbolic tangent.", _atanh)
 erf = _float_function("erf", "The error function.")
 floor = _rounding("floor", "Round down.")
 ceil = _rounding("ceil", "Round up.")

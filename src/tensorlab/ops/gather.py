@@ -13,7 +13,7 @@ from tensorlab.core.errors import DTypeError, ShapeError, UnsupportedError
 from tensorlab.core.layout import Layout, Shape, as_axis, broadcast_shapes, dense
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Call, Op, Operands
-from tensorlab.engine.formula import Formula, as_type, converted, is_scalar
+from tensorlab.engine.formula import Formula, as_scalar, as_type, converted, is_scalar
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend
 from tensorlab.ops.creation import blank, fill, filled
 from tensorlab.ops.transfer import as_array, upload
@@ -142,7 +142,8 @@ def scatter_add(x: Tensor, indices: Any, values: Tensor | float, axis: int = 0) 
     op = "scatter_add"
     axis, attrs = as_axis(op, axis, check_tensor(op, "x", x).ndim), Indexing(op, wrap=True)
     if is_scalar(values):
-        values = fill(op, empty(x.device, x.dtype, ()), values)
+        dtype = dtypes.promote_scalar(x.dtype, type(as_scalar(op, values)))
+        values = fill(op, empty(x.device, dtype, ()), values)
     addends = check_tensor(op, "values", values)
     same_backend(op, x, addends)
     if x.dtype == dtypes.bool_ or (addends.dtype in dtypes.FLOATS and x.dtype not in dtypes.FLOATS):

@@ -125,7 +125,7 @@ def _basic_view(x: Tensor, basic: list[Any]) -> Tensor:
         except ValueError:
             raise InvalidValueError("index: a slice's step must not be 0") from None
         shape.append(len(span))
-        strides.append(stride * span.step)
+        strides.append(stride * span.step if len(span) > 1 else stride)  # a step may be absurd
         shift += stride * span.start
     layout = layouts.strided(x.dtype, tuple(shape), tuple(strides))
     return seen_as(x, layout, shift if layout.size else 0)
@@ -170,8 +170,9 @@ def getitem(x: Tensor, key: Any) -> Tensor:
 @listed
 def setitem(x: Tensor, key: Any, value: Any) -> Tensor:
     check_writable("assignment", x, value)
-    if _is_mask(key):
-        return _assign_masked(x, key, value)
+    items = key if isinstance(key, tuple) else (key,)
+    if any(map(_is_mask, items)):
+        return _assign_masked(x, items, value)
     parsed = _parse(x.shape, key)
     target = _basic_view(x, parsed.basic)
     if not parsed.arrays:
@@ -192,16 +193,28 @@ def setitem(x: Tensor, key: Any, value: Any) -> Tensor:
     return x
 
 
-def _values(x: Tensor, value: Any, shape: layouts.Shape) -> Tensor:
+def _values(x: Tensor, value: Any, shape: layouts.Shape, op: str = "assignment") -> Tensor:
     if is_scalar(value):
-        return fill("assignment", empty(x.device, x.dtype, ()), value)
-    return as_type(value_for("assignment", value, x, shape), x.dtype)
+        return fill(op, empty(x.device, x.dtype, ()), value)
+    return as_type(value_for(op, value, x, shape), x.dtype)
 
 
-def _assign_masked(x: Tensor, mask: Tensor, value: Any) -> Tensor:
-    """`x[mask] = value` for a mask on the device: each selected slice gets the same value."""
-    if mask.shape != x.shape[: mask.ndim]:
+def _assign_masked(x: Tensor, items: tuple[Any, ...], value: Any) -> Tensor:
+    """`x[..., mask, ...] = value` for a mask on the device: each selected slice gets one value."""
+    place = [_is_mask(item) for item in items].index(True)
+    mask, before, after = items[place], items[:place], items[place + 1 :]
+    parsed = _parse(x.shape, (*before, *[_WHOLE] * mask.ndim, *after))
+    if parsed.arrays:
+        raise UnsupportedError("index: a bool tensor cannot be combined with arrays of indices")
+    target = _basic_view(x, parsed.basic)
+    leads = not any(item is Ellipsis for item in before)
+    kept = sum(item is None or type(item) is slice for item in (before if leads else after))
+    start = kept if leads else target.ndim - kept - mask.ndim
+    if mask.shape != target.shape[start : start + mask.ndim]:
         raise InvalidIndexError(f"index: a mask of shape {mask.shape} does not fit {x.shape}")
-    rest = x.shape[mask.ndim :]
+    rest = target.shape[start + mask.ndim :]
+    # How many slices are selected is not known here, so the value cannot vary from one to the next.
+    op = "assignment through a bool tensor"
+    values = _values(x, value, rest if len(items) == 1 else (), op)
     chosen = reshaped(mask, (*mask.shape, *(1 for _ in rest)))
-    return copy_into(x, where(chosen, _values(x, value, rest), x))
+    return copy_into(target, where(chosen, values, target))

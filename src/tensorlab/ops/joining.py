@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.dtypes import Scalar
-from tensorlab.core.errors import ShapeError
+from tensorlab.core.errors import DTypeError, ShapeError, UnsupportedError
 from tensorlab.core.layout import ShapeLike, as_axis, as_shape, strided
 from tensorlab.engine.autograd import record, record_all, tracking
 from tensorlab.engine.formula import Formula, Int32, copy_into
@@ -19,7 +19,7 @@ from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend, s
 from tensorlab.ops.creation import counting, fill
 from tensorlab.ops.elementwise import copy
 from tensorlab.ops.gather import take
-from tensorlab.ops.views import broadcast_to, expand_dims, narrowed, reshape
+from tensorlab.ops.views import broadcast_to, expand_dims, narrowed, reshape, squeeze
 
 
 def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
@@ -71,6 +71,8 @@ def side_by_side(parts: Sequence[Tensor | None], axis: int) -> Tensor | None:
 
 
 def _tensors(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    if not isinstance(tensors, Iterable):
+        raise DTypeError(f"{op}: expected a list of tensors, not {type(tensors).__name__}")
     parts = [check_tensor(op, "each item", x) for x in tensors]
     if not parts:
         raise ShapeError(f"{op}: needs at least one tensor")
@@ -78,9 +80,11 @@ def _tensors(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     return parts
 
 
-def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """Join tensors along an existing axis."""
+def concat(tensors: Sequence[Tensor], axis: int | None = 0) -> Tensor:
+    """Join tensors along an existing axis, or flattened if `axis` is None."""
     parts = _tensors("concat", tensors)
+    if axis is None:
+        parts, axis = [x.flatten() for x in parts], 0
     axis = as_axis("concat", axis, parts[0].ndim)
     before, after = parts[0].shape[:axis], parts[0].shape[axis + 1 :]
     for x in parts:
@@ -102,6 +106,22 @@ def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
         raise ShapeError(f"stack: shapes differ: {', '.join(str(x.shape) for x in parts)}")
     axis = as_axis("stack", axis, parts[0].ndim + 1)
     return concat([expand_dims(x, axis) for x in parts], axis)
+
+
+def unstack(x: Tensor, axis: int = 0) -> list[Tensor]:
+    """Views of the slices of `x` along `axis`: the reverse of `stack`."""
+    axis = as_axis("unstack", axis, check_tensor("unstack", "x", x).ndim)
+    return [squeeze(part, axis) for part in split(x, x.shape[axis], axis)] if x.shape[axis] else []
+
+
+def roll(x: Tensor, shift: int, axis: int | None = None) -> Tensor:
+    """Move elements `shift` places along `axis`, or the flattened tensor, wrapping at the end."""
+    shape, shift = check_tensor("roll", "x", x).shape, checks.whole("roll", "shift", shift)
+    if axis is None:
+        x, axis = x.flatten(), 0
+    axis = as_axis("roll", axis, x.ndim)
+    head, tail = split(x, [-shift % max(x.shape[axis], 1)], axis)
+    return reshape(concat([tail, head], axis), shape)
 
 
 def pad(x: Tensor, pad_width: Any, *, constant_values: Scalar = 0) -> Tensor:
@@ -135,6 +155,10 @@ def repeat(x: Tensor, repeats: int | Sequence[int], axis: int | None = None) -> 
         counts = [checks.size("repeat", "a count", count) for count in repeats]
         if len(counts) not in (1, length):
             raise ShapeError(f"repeat: {len(counts)} counts for an axis of size {length}")
+        if len(counts) == 1:
+            return repeat(x, counts[0], axis)
+        if sum(counts) >= 2**31:
+            raise UnsupportedError(f"repeat: {sum(counts)} slices are too many for int32 indices")
         return take(x, np.repeat(np.arange(length), np.array(counts, np.int64)), axis)
     count = checks.size("repeat", "repeats", repeats)
     spread = broadcast_to(expand_dims(x, axis + 1), (*before, length, count, *after))

@@ -17,7 +17,7 @@ from tensorlab.engine.formula import Formula
 from tensorlab.engine.table import listed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty
 from tensorlab.ops.creation import counting, filled
-from tensorlab.ops.elementwise import astype, exp, log, sqrt
+from tensorlab.ops.elementwise import astype, exp, log
 from tensorlab.ops.views import around, expanded, flip, permuted, reshape, reshaped
 
 REDUCE = Op("reduce")
@@ -129,10 +129,15 @@ def var(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: flo
     return astype(_variance("var", x, axis, keepdims, correction), dtypes.float_type(x.dtype))
 
 
+# Constant values get the gradient 0, as in PyTorch, where a bare root would give NaN.
+_ROOT = Formula(lambda v: expr.where(v == 0, 0, expr.sqrt(expr.where(v == 0, 1, v))), "std")
+
+
 @listed
 def std(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
     """The standard deviation, over N - `correction`."""
-    return astype(sqrt(_variance("std", x, axis, keepdims, correction)), dtypes.float_type(x.dtype))
+    variance = _variance("std", x, axis, keepdims, correction)
+    return _ROOT.typed(dtypes.float_type(x.dtype), variance)
 
 
 _WITHOUT_ZEROS = Formula(lambda x: expr.where(x == 0, 1, x), "prod")

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorlab.backends.base import Backend
 from tensorlab.backends.registry import Device, get_backend
-from tensorlab.core import dtypes
+from tensorlab.core import capsules, dtypes
 from tensorlab.core.dtypes import Array, DType
 from tensorlab.core.errors import DTypeError, ShapeError
 from tensorlab.engine.autograd import record
@@ -41,6 +41,10 @@ def as_array(op: str, data: Any) -> Array:
     """`data` as a NumPy array of numbers, in whatever type and layout it has."""
     try:
         array = np.asarray(data)
+    except TypeError:  # NumPy takes neither PyTorch's bfloat16 nor an array on a GPU
+        if not hasattr(data, "__dlpack__"):
+            raise
+        array = capsules.borrowed(data)
     except ValueError as error:
         raise ShapeError(f"{op}: the data is ragged; its rows must have one length") from error
     if array.dtype.kind not in "biuf" and array.dtype != dtypes.bfloat16:
@@ -85,10 +89,10 @@ def upload(backend: Backend, array: Array) -> Tensor:
 def download(x: Tensor) -> Array:
     backend = x._buffer.backend
     x._buffer.flush()
-    array = np.empty(x.shape, x.dtype)
     if not x._layout.contiguous:
         with part_of_transfer(backend):
             x = contiguous(x)
+    array = np.empty(x.shape, x.dtype)
     backend._download(x._buffer, x._offset if x.size else 0, array)
     return array
 

@@ -74,7 +74,7 @@ def part(name: str, x: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
 def reshape(x: Tensor, shape: ShapeLike) -> Tensor:
     """`x` in a new shape, of which one size may be -1. A view unless the strides forbid it."""
     old = check_tensor("reshape", "x", x)._layout.shape
-    given = shape if isinstance(shape, (tuple, list)) else (shape,)
+    given = layouts.as_items(shape)
     sizes = tuple([n if type(n) is int else checks.whole("reshape", "a size", n) for n in given])
     result = reshaped(x, _resolved(old, sizes))
     return record("reshape", result, (x,), lambda _, dy: (reshaped(dy, old),))

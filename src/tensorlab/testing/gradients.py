@@ -81,11 +81,11 @@ class _Call:
         self.leaves: dict[str, Tensor] = {}
         marked = any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
         for position, (x, source) in enumerate(zip(self._inputs, inputs, strict=True)):
-            if isinstance(x, Module):
+            is_float = isinstance(x, Tensor) and x.dtype in dtypes.FLOATS
+            if is_float and (source.requires_grad or not marked):
+                self.leaves[f"input {position}"] = x.requires_grad_()
+            elif isinstance(x, Module):
                 self._add_parameters(f"input {position}.", x)
-            elif isinstance(x, Tensor) and x.dtype in dtypes.FLOATS:
-                if source.requires_grad or not marked:
-                    self.leaves[f"input {position}"] = x.requires_grad_()
         if isinstance(self._fn, Module):
             self._add_parameters("", self._fn)
 

@@ -121,7 +121,7 @@ def norm_gradient(
 
 def _causal_weights(q: Any, k: Any) -> Any:
     scores = q @ k.mT / math.sqrt(q.shape[-1])
-    return softmax(np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf))
+    return softmax(np.where(np.tri(*scores.shape[-2:]) > 0, scores, -np.inf))
 
 
 def causal_attention(q: Any, k: Any, v: Any) -> Any:

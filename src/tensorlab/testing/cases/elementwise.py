@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tensorlab as tl
-from tensorlab.core import dtypes
+from tensorlab.core import dtypes, expr
 from tensorlab.core.dtypes import DType
 from tensorlab.engine.formula import Formula
 from tensorlab.engine.tensor import empty
@@ -74,6 +74,9 @@ _FUNCTIONS = {
     "atan": _Function(np.arctan),
     "sinh": _Function(np.sinh),
     "cosh": _Function(np.cosh),
+    "asinh": _Function(np.arcsinh),
+    "acosh": _Function(np.arccosh, (uniform(1.1, 9),)),
+    "atanh": _Function(np.arctanh, (uniform(-0.9, 0.9),)),
     **{
         name: _Function(getattr(np, name), _HALFWAY, smooth=False)
         for name in ("floor", "ceil", "round", "trunc", "sign", "isnan", "isinf", "isfinite")
@@ -83,6 +86,7 @@ _FUNCTIONS = {
         name: _Function(getattr(np, name), _PAIR)
         for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum", "atan2")
     },
+    "logaddexp": _Function(np.logaddexp, _PAIR, 0.1),
     "pow": _Function(np.power, (_POSITIVE, normal())),
     "remainder": _Function(np.remainder, _PAIR, 0.1, smooth=False),
     "floor_divide": _Function(np.floor_divide, _PAIR, smooth=False),
@@ -145,6 +149,12 @@ def _alone() -> Iterator[Case]:
         yield case([Input((257, 131))], gradient=name != "gelu" and gradient, label=name)
 
 
+def _outputs(formula: Formula, stored: Sequence[DType], *args: tl.Tensor) -> list[tl.Tensor]:
+    outputs = [empty(args[0].device, dtype, args[0].shape) for dtype in stored]
+    formula.into(outputs, *args)
+    return outputs
+
+
 def _together(names: Sequence[str], inputs: list[Input], label: str = "", **options: Any) -> Case:
     """The functions `names` as the outputs of one program."""
     dtype = inputs[0].dtype
@@ -154,10 +164,7 @@ def _together(names: Sequence[str], inputs: list[Input], label: str = "", **opti
     formula = Formula(lambda *args: tuple(_ours(name)(*args) for name in names), "several")
     floats = dtype in dtypes.FLOATS
 
-    def run(*args: tl.Tensor) -> list[tl.Tensor]:
-        outputs = [empty(args[0].device, kind, args[0].shape) for kind in stored]
-        formula.into(outputs, *args)
-        return outputs
+    run = partial(_outputs, formula, stored)
 
     def reference(*args: Any) -> list[Any]:
         return [(_FUNCTIONS[n].reference if floats else getattr(np, n))(*args) for n in names]
@@ -223,6 +230,17 @@ def _conversions() -> Iterator[Case]:
             slack=0,
             heavy=tl.float32 not in (source, target),
         )
+    # Compiled steps fuse a store and a load away, but must still round as those would.
+    narrow = (tl.float16, tl.bfloat16, tl.uint8)
+    rounded = Formula(lambda x: tuple(expr.stored_as(x, dtype) for dtype in narrow), "narrow")
+    yield Case(
+        "elementwise",
+        [given(floats)],
+        partial(_outputs, rounded, [tl.float32] * 3),
+        lambda x: [_converted(x, dtype).astype(dtype).astype(np.float64) for dtype in narrow],
+        label="narrow",
+        slack=0,
+    )
     for dtype in OTHER_FLOATS:
         convert = partial(tl.astype, dtype=dtype)
         label = f"through {dtype.name}"

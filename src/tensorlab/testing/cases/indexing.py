@@ -115,9 +115,9 @@ def _scatters() -> Iterator[Case]:
 
 def _writes() -> Iterator[Case]:
     writes: dict[str, Callable[[Any], Any]] = {
-        "add the transpose": lambda x: operator.iadd(x, x.T),
-        "add itself": lambda x: operator.iadd(x, x),
-        "subtract a row": lambda x: operator.isub(x, x[1]),
+        "add the transpose": lambda x: x.__iadd__(x.T),
+        "add itself": lambda x: x.__iadd__(x),
+        "subtract a row": lambda x: x.__isub__(x[1]),
         "shift": lambda x: _assign(x, np.s_[1:], x[:-1]),
         "reverse": lambda x: _assign(x, np.s_[::-1, ::-1], x),
         "fill a block": lambda x: _assign(x, np.s_[1:-1, 1::2], 7.0),
@@ -145,6 +145,8 @@ _REARRANGEMENTS: dict[str, Callable[[Any, Any], Any]] = {
     "split": lambda xp, x: xp.split(x, [1, 1, 3], axis=2),
     "concat": lambda xp, x: xp.concat([x, x[:, :0], x[:, 1:]], axis=1),
     "stack": lambda xp, x: xp.stack([x[0], x[1], x[0]], axis=-1),
+    "unstack": lambda xp, x: xp.unstack(x, axis=1),
+    "roll": lambda xp, x: xp.roll(x, -7, axis=2),
     "pad": lambda xp, x: xp.pad(x, ((0, 1), (2, 0), (1, 3)), constant_values=7),
     "repeat": lambda xp, x: xp.repeat(x, 3, axis=1),
     "tile": lambda xp, x: xp.tile(x, (2, 1, 1, 2)),

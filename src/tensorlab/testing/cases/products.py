@@ -11,6 +11,11 @@ from typing import Any
 import numpy as np
 
 import tensorlab as tl
+from tensorlab.backends.kernels import Gemm
+from tensorlab.core import expr
+from tensorlab.core.program import Program
+from tensorlab.engine.tensor import empty
+from tensorlab.ops.matmul import GEMM, product
 from tensorlab.testing import references as ref
 from tensorlab.testing.case import Case
 from tensorlab.testing.cases import FLOATS, HALVES, INTEGERS, OTHER_FLOATS
@@ -31,9 +36,9 @@ def _matmul(a: Input, b: Input, **options: Any) -> Case:
 
 def _plain() -> Iterator[Case]:
     for m, k, n in [*_SMALL, *_LARGE, (2, 0, 3)]:
-        for a, b in itertools.product(("dense", "transposed"), repeat=2):
-            heavy = (m, k, n) in _LARGE or (a != b and m != 7)
-            yield _matmul(Input((m, k), view=a), Input((k, n), view=b), heavy=heavy)
+        for left, right in itertools.product(("dense", "transposed"), repeat=2):
+            heavy = (m, k, n) in _LARGE or (left != right and m != 7)
+            yield _matmul(Input((m, k), view=left), Input((k, n), view=right), heavy=heavy)
     for view, (m, k, n) in itertools.product(VIEWS, [(2, 19, 35), (9, 19, 35), (67, 263, 71)]):
         a, b = Input((m, k), view=view), Input((k, n), view=view)
         yield _matmul(a, b, dy_view=view, label="views")
@@ -108,7 +113,7 @@ def _layers() -> Iterator[Case]:
         dz = dy * ref.slope(ref.gelu_tanh, x @ weight + bias)
         return *ref.matmul_gradient(dz, x, weight), dz.sum(0, keepdims=True)
 
-    def product(*tensors: tl.Tensor, packed: bool) -> tl.Tensor:
+    def on_matrices(*tensors: tl.Tensor, packed: bool) -> tl.Tensor:
         x, weight, *bias = map(tl.Matrix.from_tensor, tensors)
         if packed:
             weight.prepare_inference_weight()
@@ -116,14 +121,50 @@ def _layers() -> Iterator[Case]:
 
     for m, k, n in [(1, 37, 67), (7, 19, 65), (4, 521, 257), (13, 513, 320), (131, 257, 263)]:
         inputs = [Input((m, k)), Input((k, n), values=normal(k**-0.5)), Input((1, n))]
-        run = partial(product, packed=True)
+        run = partial(on_matrices, packed=True)
         yield Case("Matrix.dot_product", inputs[:2], run, np.matmul, label="packed")
         yield Case("Matrix.linear_bias_gelu", inputs, run, fused, label="packed")
-        run = partial(product, packed=False)
+        run = partial(on_matrices, packed=False)
         yield Case("Matrix.linear_bias_gelu", inputs, run, fused, label="inference")
         yield Case("Matrix.linear_bias_gelu", inputs, run, fused, gradient=fused_gradient)
 
 
+def _epilogues() -> Iterator[Case]:
+    """What compiled steps and autocast ask of the gemm kernel."""
+    total, row, block = (expr.load(position, tl.float32) for position in range(3))
+    scaled = total * expr.scalar(0, tl.float32) + row
+    outputs = [expr.maximum(scaled, 0) + block, scaled]
+    attrs = Gemm(tl.float32, Program("epilogue", outputs, [tl.float32, tl.bfloat16]))
+
+    def run(a: tl.Tensor, b: tl.Tensor, row: tl.Tensor, block: tl.Tensor) -> Any:
+        second = empty(a.device, tl.bfloat16, block.shape)
+        return GEMM((a, b, None, row, block), attrs, (0.5,), (block, second))  # adds in place
+
+    def reference(a: Any, b: Any, row: Any, block: Any) -> tuple[Any, Any]:
+        scaled = a @ b / 2 + row
+        return np.maximum(scaled, 0) + block, scaled
+
+    for *batch, m, k, n in [(1, 19, 67), (7, 19, 35), (2, 7, 5, 9), (3, 521, 263), (67, 521, 263)]:
+        inputs = [Input((*batch, m, k)), Input((k, n)), Input((m, 1), view="strided")]
+        inputs.append(Input((*batch, m, n)))
+        returns = (tl.float32, tl.bfloat16)
+        yield Case("matmul", inputs, run, reference, label="epilogue", returns=returns)
+
+    def rounded(a: Any, b: Any, half: Any) -> Any:
+        return a.astype(half).astype(np.float64) @ b.astype(half).astype(np.float64)
+
+    for half, view in itertools.product(HALVES, ("dense", "transposed")):
+        for m, k, n in [(1, 37, 19), (7, 37, 19), (67, 263, 131)]:
+            yield Case(
+                "matmul",
+                [Input((m, k)), Input((k, n), view=view)],
+                partial(product, operands=half, stored=tl.float32),
+                partial(rounded, half=half),
+                label=f"rounded to {half.name}",
+                heavy=m > 7 or half != tl.bfloat16,
+            )
+
+
 def cases() -> Iterator[Case]:
-    for family in (_plain, _batched, _layers):
+    for family in (_plain, _batched, _layers, _epilogues):
         yield from family()

@@ -15,7 +15,7 @@ from tensorlab.core import dtypes
 from tensorlab.testing import references as ref
 from tensorlab.testing.case import Case
 from tensorlab.testing.cases import FLOATS, HALVES, INTEGERS, OTHER_FLOATS
-from tensorlab.testing.inputs import VIEWS, Input, among, distinct, given, normal, uniform
+from tensorlab.testing.inputs import VIEWS, Input, among, distinct, given, integers, normal, uniform
 
 # A shape and an axis: along rows, down columns and between the two, short and long.
 _SHAPES: list[tuple[tuple[int, ...], Any]] = [
@@ -72,6 +72,13 @@ def _sums() -> Iterator[Case]:
             tenths = Input(shape, values=lambda rng, shape: np.full(shape, 0.1))
             yield _along(op, tenths, axis, "drift", floor=1)
     yield total("sum", Input((3, 4, 5)), (0, 2))
+    mixed = [(tl.int32, tl.float32), (tl.uint8, tl.float32), (tl.bool, tl.float32)]
+    mixed += [(tl.bfloat16, tl.float32), (tl.float32, tl.float16), (tl.float32, tl.float64)]
+    for (source, target), (shape, axis) in itertools.product(mixed, _FEW[:3]):
+        x, label = Input(shape, source, values=integers(0, 9)), f"axis={axis} as {target.name}"
+        run, reference = partial(tl.sum, axis=axis, dtype=target), partial(np.sum, axis=axis)
+        heavy = source != tl.bfloat16 or shape[0] > 99
+        yield Case("sum", [x], run, reference, label=label, returns=target, heavy=heavy)
     for dtype in HALVES:
         yield _along("sum", given(np.ones(4096), dtype), 0, "no stall", slack=0)
     for dtype in FLOATS:
@@ -80,8 +87,7 @@ def _sums() -> Iterator[Case]:
             yield _along("prod", near_one, axis, gradient=dtype == tl.float32 and shape[0] < 99)
         x, heavy = Input((5, 19), dtype, values=normal(2, 3)), dtype != tl.float32
         for op in ("mean", "var", "std", "logsumexp")[:: 3 if heavy else 1]:
-            reference = ref.logsumexp if op == "logsumexp" else None
-            yield _along(op, x, 1, gradient=True, reference=reference, heavy=heavy)
+            yield _along(op, x, 1, gradient=True, reference=getattr(ref, op, None), heavy=heavy)
     yield _along("prod", given([[2, 0, 3], [0, 0, 3], [1, 2, 3]]), 1, "zeros", gradient=True)
     yield _along("prod", Input((2, 0)), 1)
     yield _along("prod", Input((3, 19), tl.int32), 1, reference=partial(np.prod, dtype=np.int32))
