@@ -13,6 +13,7 @@ from tensorlab.compiler.steps import Slot
 from tensorlab.engine.capturing import Capture, Watched
 from tensorlab.engine.tensor import Tensor
 from tensorlab.matrix import Matrix, OptimizerUpdateConfig
+from tensorlab.matrix.host_mirror import Stamp
 
 
 class Arguments:
@@ -162,7 +163,7 @@ class Substitution:
     def _matrix(self, real: Matrix) -> Matrix:
         result = Matrix.from_tensor(self.apply(real._tensor))
         if (panels := self.apply(_panels(real))) is not None:
-            result._panels = panels, real.tensor._buffer.version
+            result._panels = panels, Stamp(real.tensor)
         self._matrices[id(result)] = result, real
         return result
 

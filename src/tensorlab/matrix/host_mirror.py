@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import numpy as np
 
 from tensorlab.backends.kernels import Indexing
@@ -34,15 +36,26 @@ class _PendingWrites(dict[int, np.float32]):
         buffer.version = version  # each write has already counted
 
 
+class Stamp:
+    """The state of a tensor's memory when a copy was made of it."""
+
+    def __init__(self, x: Tensor) -> None:
+        self._buffer, self._version = weakref.ref(x._buffer), x._buffer.version
+
+    def holds_for(self, x: Tensor) -> bool:
+        """Whether `x` has been neither written nor moved since."""
+        return self._buffer() is x._buffer and self._version == x._buffer.version
+
+
 class HostMirror:
     """A host copy of a 2-D tensor, good for as long as nothing else writes to the tensor."""
 
     def __init__(self) -> None:
         self._values: Array | None = None
-        self._version = -1
+        self._stamp: Stamp | None = None
 
     def _current(self, x: Tensor) -> Array | None:
-        if self._version != x._buffer.version:
+        if self._stamp is None or not self._stamp.holds_for(x):
             self._values = None
         return self._values
 
@@ -52,7 +65,7 @@ class HostMirror:
         values = self._current(x)
         if values is None:
             values = self._values = download(x)
-            self._version = x._buffer.version
+            self._stamp = Stamp(x)
         return float(values[row, col])
 
     def set(self, x: Tensor, row: int, col: int, value: float) -> None:
@@ -71,6 +84,6 @@ class HostMirror:
         buffer.version += 1
         if values is not None:
             values[row, col] = number
-            self._version = buffer.version
+            self._stamp = Stamp(x)
         if state.capture is not None:  # a replay has to write it too
             buffer.flush()

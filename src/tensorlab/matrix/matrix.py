@@ -20,7 +20,7 @@ from tensorlab.engine.formula import contiguous, copy_into
 from tensorlab.engine.state import state as modes
 from tensorlab.engine.tensor import Tensor, check_tensor, same_backend
 from tensorlab.matrix import activations, layers
-from tensorlab.matrix.host_mirror import HostMirror
+from tensorlab.matrix.host_mirror import HostMirror, Stamp
 from tensorlab.matrix.update_config import OptimizerUpdateConfig
 from tensorlab.ops import gather, matmul, norms, optimizer, random, transfer, writes
 from tensorlab.ops.creation import filled
@@ -48,7 +48,7 @@ class Matrix:
 
     _tensor: Tensor | None  # None once freed
     _mirror: HostMirror | None
-    _panels: tuple[Tensor, int] | None  # the packed copy, and the version that it was made from
+    _panels: tuple[Tensor, Stamp] | None  # the packed copy
 
     def __init__(self, rows: int, cols: int, *, device: Device | None = None) -> None:
         """Zeros."""
@@ -85,7 +85,7 @@ class Matrix:
     def prepare_inference_weight(self) -> None:
         """Keep a packed copy for products with this matrix on the right. A write drops it."""
         panels = matmul.pack(self.tensor)
-        self._panels = None if panels is None else (panels, self.tensor._buffer.version)
+        self._panels = None if panels is None else (panels, Stamp(self.tensor))
 
     @property
     def tensor(self) -> Tensor:
@@ -180,14 +180,14 @@ class Matrix:
     def dot_product(self, other: Matrix) -> Matrix:
         """The matrix product."""
         weight = self._right_operand("dot_product", other)
-        return _wrap(matmul.affine("dot_product", self.tensor, weight, panels=other._packed()))
+        return _product(matmul.affine("dot_product", self.tensor, weight, panels=other._packed()))
 
     def linear_bias_gelu(self, weights: Matrix, bias: Matrix) -> Matrix:
         """Tanh GELU of `self @ weights + bias`, fused. `weights` is (in, out), `bias` (1, out)."""
         op = "linear_bias_gelu"
         weight = self._right_operand(op, weights)
         row = self._operand(op, "bias", bias, (1, weight.shape[1]))
-        return _wrap(
+        return _product(
             matmul.affine(op, self.tensor, weight, row, gelu=True, panels=weights._packed())
         )
 
@@ -209,7 +209,7 @@ class Matrix:
         a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
         if a.shape[2] != b.shape[1]:
             raise ShapeError(f"{op}: inner sizes differ, {a.shape[1:]} @ {b.shape[1:]}")
-        return _wrap((a @ b).reshape(batch * a.shape[1], b.shape[2]))
+        return _product((a @ b).reshape(batch * a.shape[1], b.shape[2]))
 
     def permute_batch_heads(
         self, batch: int, tokens: int, heads: int, width: int, split: bool
@@ -441,7 +441,7 @@ class Matrix:
         return self._mirror
 
     def _packed(self) -> Tensor | None:
-        if self._panels is not None and self._panels[1] != self.tensor._buffer.version:
+        if self._panels is not None and not self._panels[1].holds_for(self.tensor):
             self._panels = None  # written through a tensor that shares the memory
         if self._panels is None:
             return None
@@ -457,6 +457,10 @@ def _wrap(tensor: Tensor) -> Matrix:
     matrix = object.__new__(Matrix)
     matrix._tensor, matrix._mirror, matrix._panels = tensor, None, None
     return matrix
+
+
+def _product(tensor: Tensor) -> Matrix:
+    return _wrap(tensor if modes.autocast is None else tensor.astype(float32))
 
 
 def _unwrap(value: Any) -> Any:

@@ -12,10 +12,10 @@ from tensorlab.core.errors import InvalidValueError
 from tensorlab.core.expr import Expr
 from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.dispatch import Call, Op, Operands
-from tensorlab.engine.formula import Formula, contiguous
+from tensorlab.engine.formula import Formula, contiguous, converted
 from tensorlab.engine.tensor import Tensor
 from tensorlab.ops.elementwise import add, square
-from tensorlab.ops.writes import apart, check_writable, overlaps
+from tensorlab.ops.writes import check_writable, overlaps
 
 MOMENTS = {"sgd": 0, "momentum": 1, "adamw": 2}  # how many each kind keeps
 
@@ -47,7 +47,8 @@ def _step_formula(kind: str, clipped: bool) -> Formula:
         s: Any = StepScalars(*args[-count:])  # type: ignore[arg-type]
         g, *old = args[clipped:-count]
         if clipped:
-            g = g * expr.minimum(s.max_norm / expr.sqrt(args[0]), 1)
+            norm = expr.sqrt(args[0])
+            g = g * expr.where(norm > s.max_norm, s.max_norm / norm, 1)
         g = g + s.l2 * old[0]
         direction, moments = g, []
         if kind == "momentum":
@@ -111,7 +112,8 @@ def checked_step(
         check_writable(op, x.detach())
         if x.size and any(x._offset == y._offset and overlaps(x, y) for y in state[:position]):
             raise InvalidValueError(f"{op}: the parameter and its moments must not share memory")
-        gradient = apart(gradient, x)
+        if overlaps(gradient, x):
+            gradient = converted(gradient, gradient.dtype)
         if total_squares is not None and overlaps(total_squares, x):
             total_squares = total_squares.detach().copy()
     optimizer_step(kind, [gradient], state, total_squares, scalars)

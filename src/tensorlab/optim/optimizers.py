@@ -11,12 +11,14 @@ from tensorlab.backends.kernels import StepScalars
 from tensorlab.core import checks, dtypes
 from tensorlab.core.errors import AutogradError, DTypeError, FormatError, InvalidValueError
 from tensorlab.engine.capturing import each_step, guard, uncaptured
+from tensorlab.engine.formula import converted
 from tensorlab.engine.state import state as modes
 from tensorlab.engine.tensor import Tensor, check_float
 from tensorlab.ops.creation import filled
 from tensorlab.ops.optimizer import MOMENTS, adamw_scalars, optimizer_step, sum_squares
 from tensorlab.ops.transfer import tensor
-from tensorlab.ops.writes import apart, check_writable
+from tensorlab.ops.writes import check_writable, overlaps
+from tensorlab.optim.settings import Group
 
 Params: TypeAlias = Iterable[Tensor] | Iterable[dict[str, Any]]
 _Group: TypeAlias = dict[str, Any]
@@ -38,7 +40,7 @@ class Optimizer(ABC):
             max_grad_norm = checks.number(self._name, "max_grad_norm", max_grad_norm, above=0)
         self.max_grad_norm = max_grad_norm
         self.defaults = defaults
-        self.param_groups: list[_Group] = []
+        self.param_groups: list[Group] = []
         self.state: dict[Tensor, dict[str, Any]] = {}  # "step" and the moments of each parameter
         if isinstance(params, Tensor) or not isinstance(params, Iterable):
             raise DTypeError(f"{self._name}: params must be a list, such as model.parameters()")
@@ -61,7 +63,7 @@ class Optimizer(ABC):
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         """Train more parameters, with their own settings. A parameter listed twice steps once."""
-        if "params" not in group:
+        if not isinstance(group, Mapping) or "params" not in group:
             raise InvalidValueError(f"{self._name}: a parameter group needs 'params'")
         given = group["params"]
         listed = [given] if isinstance(given, Tensor) else given
@@ -75,7 +77,7 @@ class Optimizer(ABC):
         known = set(self._parameters())
         added = {**self.defaults, **group, "params": [x for x in params if x not in known]}
         self._scalars(added, 1)
-        self.param_groups.append(added)
+        self.param_groups.append(Group(added))
 
     def _parameters(self) -> list[Tensor]:
         return [x for group in self.param_groups for x in group["params"]]
@@ -91,13 +93,16 @@ class Optimizer(ABC):
 
     def step(self) -> None:
         """Update every parameter that has a gradient."""
-        batches = self._batches()
+        if modes.capture is not None:
+            for x in self._parameters():
+                modes.capture.gradient(x, reads=True)
+        with uncaptured():  # state is made once, not by each replay
+            batches = self._batches()
         guard(self._structure)
         total = None
         if batches and self.max_grad_norm is not None:
-            total = sum_squares([_gradient(x) for _, params in batches for x in params])
-        for group, params in batches:
-            kind = self._kind(group)
+            total = sum_squares([_gradient(x) for _, _, params in batches for x in params])
+        for group, kind, params in batches:
             names = self._moment_names[: MOMENTS[kind]]
             moments = [self.state[x][name] for name in names for x in params]
             gradients = [_gradient(x) for x in params]
@@ -119,32 +124,31 @@ class Optimizer(ABC):
             own.get(x) is s and s["step"] == step for x, s in zip(params, states, strict=True)
         )
 
-    def _batches(self) -> list[tuple[_Group, list[Tensor]]]:
+    def _batches(self) -> list[tuple[_Group, str, list[Tensor]]]:
         """The parameters to update, by group and step count, with their state made ready."""
-        batches: list[tuple[_Group, list[Tensor]]] = []
+        batches: list[tuple[_Group, str, list[Tensor]]] = []
         for group in self.param_groups:
             self._scalars(group, 1)  # a bad setting raises before anything has changed
-            names = self._moment_names[: MOMENTS[self._kind(group)]]
+            kind = self._kind(group)
+            names = self._moment_names[: MOMENTS[kind]]
             alike: dict[Any, list[Tensor]] = {}
             for x in group["params"]:
-                if x.grad is not None:
+                if x._grad is not None:
                     state = self.state.setdefault(x, {"step": 0})
                     for name in names:
                         self._prepare(state, name, x)
                     key = state["step"], x._buffer.backend, x._layout.dtype == dtypes.float64
                     alike.setdefault(key, []).append(x)
-            batches += [(group, params) for params in alike.values()]
+            batches += [(group, kind, params) for params in alike.values()]
         return batches
 
     def _prepare(self, state: dict[str, Any], name: str, x: Tensor) -> None:
         moment = state.get(name)
         dtype = dtypes.compute_type(x._layout.dtype)
         if moment is None:
-            with uncaptured():
-                state[name] = filled(x.device, dtype, x.shape, 0.0)
+            state[name] = filled(x.device, dtype, x.shape, 0.0)
         elif moment._buffer.backend is not x._buffer.backend or moment._layout.dtype != dtype:
-            with uncaptured():  # the model was moved or converted
-                state[name] = moment.to(x.device).astype(dtype)
+            state[name] = moment.to(x.device).astype(dtype)  # the model was moved or converted
 
     def _advance(self, group: _Group, states: list[dict[str, Any]]) -> StepScalars:
         step = states[0]["step"] + 1
@@ -177,8 +181,9 @@ class Optimizer(ABC):
                 raise ValueError("a group has another number of parameters")
             for group in groups:
                 self._scalars(group, 1)
+            by_number = dict(enumerate(params))
             restored = {
-                params[int(number)]: self._restored(params[int(number)], saved)
+                by_number[int(number)]: self._restored(by_number[int(number)], saved)
                 for number, saved in state["state"].items()
             }
         except (KeyError, IndexError, TypeError, ValueError) as error:
@@ -191,6 +196,8 @@ class Optimizer(ABC):
 
     def _restored(self, x: Tensor, saved: Mapping[str, Any]) -> dict[str, Any]:
         state: dict[str, Any] = {"step": checks.size(self._name, "step", int(saved["step"]))}
+        if len(saved) - 1 not in (0, len(self._moment_names)):
+            raise ValueError(f"expected the moments {self._moment_names}, got {list(saved)}")
         for name in saved.keys() - {"step"}:
             checks.choice(self._name, "moment", name, self._moment_names)
             state[name] = tensor(saved[name], dtype=dtypes.compute_type(x.dtype), device=x.device)
@@ -200,8 +207,10 @@ class Optimizer(ABC):
 
 
 def _gradient(x: Tensor) -> Tensor:
-    assert x._grad is not None
-    return apart(x._grad, x)
+    gradient = x._grad
+    assert gradient is not None
+    is_shared = gradient._buffer is x._buffer and overlaps(gradient, x)
+    return converted(gradient, gradient.dtype) if is_shared else gradient
 
 
 class SGD(Optimizer):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorlab.core import checks
-from tensorlab.core.errors import FormatError
+from tensorlab.core.errors import DTypeError, FormatError
 from tensorlab.engine.capturing import each_step
 from tensorlab.optim.optimizers import Optimizer
 
@@ -23,9 +23,13 @@ class WarmupCosine:
         self, optimizer: Optimizer, *, warmup_steps: int, total_steps: int, min_lr: float = 0.0
     ) -> None:
         op = "WarmupCosine"
+        if not isinstance(optimizer, Optimizer):
+            raise DTypeError(f"{op}: expected an optimizer, not {type(optimizer).__name__}")
         self.optimizer = optimizer
         self.warmup_steps = checks.size(op, "warmup_steps", warmup_steps)
-        self.total_steps = checks.size(op, "total_steps", total_steps, minimum=max(warmup_steps, 1))
+        self.total_steps = checks.size(
+            op, "total_steps", total_steps, minimum=max(self.warmup_steps, 1)
+        )
         self.min_lr = checks.number(op, "min_lr", min_lr, minimum=0)
         # The position is kept in the groups, so the optimizer's state_dict carries the schedule.
         self._move(0)
@@ -50,6 +54,8 @@ class WarmupCosine:
 
     def step(self) -> None:
         """Set the rate of the next update."""
+        for group in self.optimizer.param_groups:
+            group.note_move()
         each_step(lambda: self._move(1))
 
     def get_last_lr(self) -> list[float]:
