@@ -16,6 +16,7 @@ kernels = Extension(
     extra_compile_args=[
         *("-std=gnu11", "-O3", "-g0", "-pthread", "-fvisibility=hidden"),
         *("-ffp-contract=fast", "-fno-math-errno", "-fno-strict-aliasing"),
+        "-fno-tree-slp-vectorize",  # it copies small structs in ways that stall
     ],
     extra_link_args=["-pthread"],
     libraries=["m"],

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+
 from tensorlab.backends.base import Backend
 from tensorlab.backends.cpu.machine import processor_name
 from tensorlab.backends.numpy_backend import NumpyBackend, check_single_device
@@ -11,7 +13,9 @@ def open_device(index: int) -> Backend:
     check_single_device("cpu", index)
     try:
         from tensorlab.backends.cpu.backend import CpuBackend
-    except ImportError:
-        problem = "plain NumPy: the C kernels are not built; reinstall with gcc or clang"
+    except ImportError as error:
+        built = importlib.util.find_spec(f"{__name__}._kernels") is not None
+        cause = f"do not load: {error}" if built else "are not built"
+        problem = f"plain NumPy: the C kernels {cause}; reinstall with gcc or clang"
         return NumpyBackend("cpu", f"{processor_name()} ({problem})")
     return CpuBackend()

@@ -31,11 +31,6 @@ class Operand(NamedTuple):
     strides: Shape
 
 
-class Assembled(NamedTuple):
-    words: list[int]  # the Program struct
-    registers: int
-
-
 def _opcode(step: Step, steps: Sequence[Step]) -> int:
     source, name = steps[step.args[-1]].dtype, step.op
     if name == "narrow":
@@ -61,8 +56,8 @@ def _constant(step: Step, register: int) -> list[int]:
 
 def assemble(
     program: Program, inputs: Sequence[Operand], outputs: Sequence[Operand]
-) -> Assembled | None:
-    """The program over these operands, or None if it needs 64 bits or too many registers.
+) -> list[int] | None:
+    """The Program struct for these operands, or None if it needs 64 bits or too many registers.
 
     Unused inputs are left out, except the first.
     """
@@ -112,7 +107,7 @@ def assemble(
         words += [CODES[operand.dtype], number, operand.position, *strides]
     for position in constants:
         words += _constant(steps[position], register[position])
-    return Assembled(words + code, count)
+    return words + code
 
 
 def plan(target: Target, request: Request) -> Kernel | None:
@@ -137,4 +132,4 @@ def plan(target: Target, request: Request) -> Kernel | None:
     task_blocks = target.share(blocks, block_rows * block_cols * weight // 4)
     sizes = (*shape, *[0] * _MAX_AXES)[:_MAX_AXES]
     header = [len(shape), *sizes, block_rows, block_cols, blocks, task_blocks]
-    return target.kernel("elementwise", request, header + assembled.words)
+    return target.kernel("elementwise", request, header + assembled)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from tensorlab.backends.cpu.elementwise import BLOCK, Operand, assemble
 from tensorlab.backends.cpu.native import (
     FLOAT_CODES,
-    WORKSPACE_BYTES,
     Target,
     all_floats,
     parts_of,
@@ -21,9 +20,11 @@ from tensorlab.core.layout import Shape, broadcast
 from tensorlab.core.program import Program, rewrite
 
 _GEMV_ROWS = 4  # as in gemv.c
-_A_BAND = 48  # as in gemm.c
+# These three and the epilogue's registers take under 1.5 MiB of a worker's 2 MiB.
+_KEPT_SUMS = 512 * 256  # floats that wait for the epilogue while the depth is worked through
 _PACKED_WORDS = 256 * 256  # of B at a time: a quarter to a half of a second-level cache
 _MAX_DEPTH = 512  # words; a strip of A this deep fits the first-level cache
+_CACHED_BYTES = 1 << 20  # smaller operands are likely to be in the cache already
 _MIN_TASK_WORK = 1 << 18  # multiply-adds that are worth another thread
 _NO_ADDEND = Operand(dtypes.float32, -1, (0, 0, 0, 0))
 
@@ -58,8 +59,8 @@ def _even_block(size: int, most: int, step: int) -> int:
     return round_up(parts_of(size, parts_of(size, most)), step)
 
 
-def _blocks(target: Target, p: Product, per_word: int, room: int | None) -> Shape:
-    """The rows, columns and depth of a block. `room` is the floats free for a block of sums."""
+def _blocks(target: Target, p: Product, per_word: int, direct: bool) -> Shape:
+    """The rows, columns and depth of a block."""
     tile_rows, tile_cols = target.isa.tile_rows, target.isa.tile_cols
     depth = _even_block(p.k, _MAX_DEPTH * per_word // (1 if p.n <= 128 else 2), 2)
     widest = min(max(_PACKED_WORDS * per_word // depth, tile_cols), BLOCK)
@@ -68,12 +69,12 @@ def _blocks(target: Target, p: Product, per_word: int, room: int | None) -> Shap
     best = (math.inf, 0, 0)
     for across in _counts(parts_of(p.n, widest), parts_of(p.n, tile_cols)):
         cols = round_up(parts_of(p.n, across), tile_cols)
-        tallest = p.m if room is None or p.k <= depth else room // cols - tile_rows
+        tallest = p.m if direct or p.k <= depth else _KEPT_SUMS // cols
         for down in _counts(parts_of(p.m, tallest), parts_of(p.m, tile_rows)):
             rows = round_up(parts_of(p.m, down), tile_rows)
             tasks = items * parts_of(p.m, rows) * parts_of(p.n, cols)
             # Per unit of depth: the products, packing B, and reading or packing A.
-            a_cost = 4 if p.a_strides[3] == 1 else 12
+            a_cost = 10 if p.a_strides[3] == 1 else 20
             work = min(rows, p.m) * min(cols, p.n) + 12 * min(cols, p.n) + a_cost * min(rows, p.m)
             # Threads never run quite evenly, which costs a part of one task.
             cost = work * (parts_of(tasks, threads) + 0.1 * (threads > 1))
@@ -131,12 +132,11 @@ def plan(target: Target, request: Request) -> Kernel | None:
             tasks = min(tasks, target.threads)
         blocks: Shape = (p.m, _even_block(p.n, min(parts_of(p.n, tasks), 16384), 16), p.k)
     else:
-        used = assembled.registers * BLOCK + 2 * _PACKED_WORDS + _A_BAND * (_MAX_DEPTH + 32)
-        room = min(WORKSPACE_BYTES // 4 - used, 2 * _PACKED_WORDS)
-        blocks = _blocks(target, p, 1 + pairs, None if direct else room)
+        blocks = _blocks(target, p, 1 + pairs, direct)
     words = [*p.batch, p.m, p.n, p.k]
     for x in (left, right):
         words += [x.position, FLOAT_CODES[x.dtype], *x.strides]
-    words += [FLOAT_CODES[operand_type], pairs, prepacked, *blocks]
+    prefetch = 4 * (p.m * p.k + p.k * p.n + p.m * p.n) > _CACHED_BYTES
+    words += [FLOAT_CODES[operand_type], pairs, prepacked, *blocks, prefetch]
     words += [bias.position, *bias.strides, addend.position, *addend.strides, direct]
-    return target.kernel("gemv" if is_gemv else "gemm", request, words + assembled.words)
+    return target.kernel("gemv" if is_gemv else "gemm", request, words + assembled)

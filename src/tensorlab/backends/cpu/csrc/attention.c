@@ -329,10 +329,9 @@ static void attention_task(const Call *call, i64 task, const Worker *worker) {
     for (i64 row = first; row < end; row++) lse[row] = -INFINITY;
     each_group(call, batch, head, first, end, forward_group, &f);
     const Grid out = dense_head_of(call->data[AT_OUT], p, batch, head);
-    for (i64 row = first; row < end; row++) {
-        copy_line(line_of(out, row, p->width), row_of(f.merged + (row - first) * padded, F32, 0, p->width));
+    copy_block(grid_from(out, first, 0), (Grid){(char *)f.merged, F32, padded, 1}, end - first, p->width);
+    for (i64 row = first; row < end; row++)
         if (lse[row] == -INFINITY) lse[row] = INFINITY;
-    }
 }
 
 static int attention(Call *call) {

@@ -141,8 +141,7 @@ static void attention_backward_task(const Call *call, i64 task, const Worker *wo
         if (b.dq) memset(b.dq, 0, rows * padded * sizeof(float));
         each_group(call, batch, head, first, first + rows, backward_group, &b);
         const Grid dq = head_of(call->data[AT_DQ], p, p->dq_stride, batch, head);
-        for (i64 i = 0; b.dq && i < rows; i++)
-            copy_line(line_of(dq, first + i, p->width), row_of(b.dq + i * padded, F32, 0, p->width));
+        if (b.dq) copy_block(grid_from(dq, first, 0), (Grid){(char *)b.dq, F32, padded, 1}, rows, p->width);
     }
     if (p->parts == 1) store_key_gradients(call, owner, b.dk);
 }

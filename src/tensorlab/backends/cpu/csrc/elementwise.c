@@ -92,16 +92,6 @@ INLINE int in_place(Grid g, i64 rows, i64 cols) {
            rows * cols % LANES == 0;
 }
 
-static void copy_block(Grid to, Grid from, i64 rows, i64 cols) {
-    if (to.row_stride == cols * to.col_stride && from.row_stride == cols * from.col_stride) {
-        cols *= rows, rows = 1;
-    } else if (cols < 8 && rows > cols) {  // few long lines beat many short ones
-        i64 count = rows;
-        to = flipped(to), from = flipped(from), rows = cols, cols = count;
-    }
-    for (i64 row = 0; row < rows; row++) copy_line(line_of(to, row, cols), line_of(from, row, cols));
-}
-
 // Runs the program on rows x cols elements, at most BLOCK, from (row, col) of each operand's grid.
 static void run_block(const Program *p, Register *regs, const Grid *grids, i64 row, i64 col,
                       i64 rows, i64 cols, uint32_t index) {

@@ -15,6 +15,7 @@ typedef struct {
     i64 b_position, b_dtype, b_stride[4];
     i64 operands, pairs, prepacked;
     i64 block_m, block_n, block_k;
+    i64 prefetch;  // the operands are too large to be in the cache already
     Addend bias, addend;
     i64 direct;  // the sums are the only output, so they go straight there
     Program epilogue;  // over [batch0, batch1, m, n]; its first input is the sums
@@ -57,7 +58,7 @@ static void find_block(const Call *call, i64 task, Block *block, Grid *bias, Gri
 }
 
 // Sends `rows` rows of sums, which belong at `row` of the block, through the epilogue.
-static void run_epilogue(const Program *p, Register *regs, Block *block, Grid sums, i64 row, i64 rows) {
+INLINE void run_epilogue(const Program *p, Register *regs, Block *block, Grid sums, i64 row, i64 rows) {
     const i64 cols = block->cols, step = cols > BLOCK / 4 ? 1 : BLOCK / cols;
     block->grids[0] = grid_from(sums, -row, 0);
     for (i64 r = row; r < row + rows; r += step)
@@ -66,13 +67,41 @@ static void run_epilogue(const Program *p, Register *regs, Block *block, Grid su
 }
 
 // Queues the share of a rows x cols matrix that is due before strip `strip` of `strips`.
-static void want_share(Ahead *ahead, Grid grid, i64 rows, i64 cols, i64 strip, i64 strips) {
+INLINE void want_share(Ahead *ahead, Grid grid, i64 rows, i64 cols, i64 strip, i64 strips) {
     if (grid.col_stride != 1) {
         i64 count = rows;
         grid = flipped(grid), rows = cols, cols = count;
     }
     i64 first = rows * strip / strips;
     want(ahead, grid_from(grid, first, 0), rows * (strip + 1) / strips - first, cols);
+}
+
+// Queues what the epilogue of the strip at (row, first) and the strips after it will touch, to be
+// fetched while that strip is multiplied.
+INLINE void want_for_strip(Ahead *ahead, const Gemm *g, const Block *block, Grid addend, int pack_a,
+                           i64 row, i64 first) {
+    const Program *epilogue = &g->epilogue;
+    const i64 rows = block->rows, cols = block->cols, now = smaller(TILE_ROWS, rows - row);
+    const i64 depth = smaller(g->block_k, g->k - first), next_depth = smaller(g->block_k, g->k - first - depth);
+    const i64 next_rows = smaller(TILE_ROWS, rows - row - now), band_row = row / A_BAND * A_BAND;
+    ahead->next = ahead->count = 0;
+    for (i64 i = 1; !g->direct && !next_depth && i < epilogue->inputs + epilogue->outputs; i++)
+        want(ahead, grid_from(block->grids[i], row, 0), now, cols);
+    if (g->direct) want(ahead, grid_from(block->grids[epilogue->inputs], row + now, 0), next_rows, cols);
+    if (addend.at && !first) want(ahead, grid_from(addend, row + now, 0), next_rows, cols);
+    if (pack_a) {
+        const int wraps = band_row + A_BAND >= rows;
+        const i64 next_row = wraps ? 0 : band_row + A_BAND;
+        want_share(ahead, grid_from(block->a, next_row, wraps ? first + depth : first),
+                   smaller(A_BAND, rows - next_row), wraps ? next_depth : depth,
+                   (row - band_row) / TILE_ROWS, parts_of(smaller(A_BAND, rows - band_row), TILE_ROWS));
+    } else {
+        want(ahead, grid_from(block->a, row + now, first), next_rows, depth);
+    }
+    // The next part of B comes last of all, so that it is not pushed out again.
+    const i64 strips = parts_of(rows, TILE_ROWS), late = smaller(strips, 32), left = strips - row / TILE_ROWS;
+    if (next_depth && !g->prepacked && left <= late)
+        want_share(ahead, grid_from(block->b, first + depth, 0), next_depth, cols, late - left, late);
 }
 
 static void gemm_task(const Call *call, i64 task, const Worker *worker) {
@@ -97,10 +126,10 @@ static void gemm_task(const Call *call, i64 task, const Worker *worker) {
     const int keep_sums = g->direct || g->k > g->block_k;  // else one strip of them is enough
     set_constants(epilogue, call->scalars, regs, BLOCK);
     Ahead ahead;
+    Tile tile = {.a_step = 1, .b_step = TILE_COLS, .c_row = sums.row_stride, .ahead = g->prefetch ? &ahead : NULL};
 
     for (i64 first = 0; first < g->k; first += g->block_k) {
         const i64 depth = smaller(g->block_k, g->k - first), words = parts_of(depth, per_word);
-        const i64 next_depth = smaller(g->block_k, g->k - first - depth);
         const float *panels = packed_b;
         i64 panel_stride = words * TILE_COLS;
         if (g->prepacked) {
@@ -114,8 +143,7 @@ static void gemm_task(const Call *call, i64 task, const Worker *worker) {
         for (i64 row = 0; row < rows; row += TILE_ROWS) {
             const i64 now = smaller(TILE_ROWS, rows - row), band_row = row / A_BAND * A_BAND;
             const Grid a = grid_from(block.a, row, first);
-            Tile tile = {.depth = words, .a = (float *)a.at, .a_row = a.row_stride / per_word, .a_step = 1,
-                         .b_step = TILE_COLS, .c_row = sums.row_stride, .ahead = &ahead};
+            tile.depth = words, tile.a = (float *)a.at, tile.a_row = a.row_stride >> g->pairs;
             if (pack_a) {
                 if (row == band_row)
                     pack(plain_rows(band, band_stride), a, smaller(A_BAND, rows - row), depth,
@@ -123,22 +151,7 @@ static void gemm_task(const Call *call, i64 task, const Worker *worker) {
                 tile.a = band + (row - band_row) * band_stride, tile.a_row = band_stride;
             }
 
-            // While this strip is multiplied, fetch what its epilogue and the next strips touch.
-            ahead.next = ahead.count = 0;
-            const i64 next_rows = smaller(TILE_ROWS, rows - row - now);
-            for (i64 i = 1; !g->direct && !next_depth && i < epilogue->inputs + epilogue->outputs; i++)
-                want(&ahead, grid_from(block.grids[i], row, 0), now, cols);
-            if (g->direct) want(&ahead, grid_from(sums, row + now, 0), next_rows, cols);
-            if (addend.at && !first) want(&ahead, grid_from(addend, row + now, 0), next_rows, cols);
-            if (!pack_a) {
-                want(&ahead, grid_from(a, now, 0), next_rows, depth);
-            } else {
-                const int wraps = band_row + A_BAND >= rows;
-                const i64 next_row = wraps ? 0 : band_row + A_BAND;
-                want_share(&ahead, grid_from(block.a, next_row, wraps ? first + depth : first),
-                           smaller(A_BAND, rows - next_row), wraps ? next_depth : depth,
-                           (row - band_row) / TILE_ROWS, parts_of(smaller(A_BAND, rows - band_row), TILE_ROWS));
-            }
+            if (g->prefetch) want_for_strip(&ahead, g, &block, addend, pack_a, row, first);
 
             const Grid strip = grid_from(sums, keep_sums ? row : 0, 0);
             for (i64 col = 0; col < cols; col += TILE_COLS) {
@@ -146,15 +159,15 @@ static void gemm_task(const Call *call, i64 task, const Worker *worker) {
                 tile.b = panels + col / TILE_COLS * panel_stride;
                 tile.c = (float *)strip.at + col;
                 if (first) {
-                    tile.add = tile.c, tile.add_row = tile.c_row;
+                    tile.bias = NULL, tile.add = tile.c, tile.add_row = tile.c_row;
                 } else {
-                    if (bias.at) tile.bias = (float *)bias.at + col;
-                    if (addend.at) tile.add = (float *)grid_from(addend, row, col).at;
+                    tile.bias = bias.at ? (float *)bias.at + col : NULL;
+                    tile.add = addend.at ? (float *)grid_from(addend, row, col).at : NULL;
                     tile.add_row = addend.row_stride;
                 }
                 run_tile(&tile, now, g->pairs);
             }
-            if (!g->direct && !next_depth) run_epilogue(epilogue, regs, &block, strip, row, now);
+            if (!g->direct && first + depth == g->k) run_epilogue(epilogue, regs, &block, strip, row, now);
         }
     }
 }

@@ -14,6 +14,14 @@ INLINE Panels plain_rows(float *at, i64 row_stride) {
     return (Panels){at, row_stride, INT32_MAX / LANES * LANES, 0};
 }
 
+#if defined(AVX512)
+// The lanes of `low` and then of `high`, rounded to bfloat16.
+INLINE vf bfloat16_words(vf low, vf high) {
+    __asm__("vcvtne2ps2bf16 %1, %2, %0" : "=v"(low) : "v"(low), "v"(high));
+    return low;
+}
+#endif
+
 // The words at (row, col) and after it in a rows x cols matrix; zeros past its edge.
 INLINE vf words_at(Grid from, i64 rows, i64 cols, i64 row, i64 col, const i64 pairing, i64 round) {
 #if defined(AVX512)
@@ -21,16 +29,15 @@ INLINE vf words_at(Grid from, i64 rows, i64 cols, i64 row, i64 col, const i64 pa
         Line line = line_of(from, row, cols);
         if (from.dtype == BF16 && from.col_stride == 1 && 2 * (col + LANES) <= cols)
             return load(line.at + 4 * col);
-        vf low = get(line, 2 * col), words;
         vf high = 2 * col + LANES < cols ? get(line, 2 * col + LANES) : (vf){0};
-        __asm__("vcvtne2ps2bf16 %2, %1, %0" : "=v"(words) : "v"(high), "v"(low));
-        return words;
+        return bfloat16_words(get(line, 2 * col), high);
     }
     if (pairing == ROW_PAIRS) {
         vf low = get(line_of(from, 2 * row, cols), col);
         vf high = 2 * row + 1 < rows ? get(line_of(from, 2 * row + 1, cols), col) : (vf){0};
-        if (from.dtype != BF16) low = round_to_bfloat16(low), high = round_to_bfloat16(high);
-        return (vf)((vu)high | (vu)low >> 16);
+        if (from.dtype == BF16) return (vf)((vu)high | (vu)low >> 16);
+        const vu zip = (vu)lane_numbers() * 0x10001 + (LANES << 16);
+        return (vf)_mm512_permutexvar_epi16((__m512i)zip, (__m512i)bfloat16_words(low, high));
     }
 #endif
     return rounded_to(get(line_of(from, row, cols), col), round);
@@ -54,10 +61,12 @@ INLINE void pack_as(Panels to, Grid from, i64 rows, i64 cols, const i64 pairing,
         float *column = to.at + row / to.panel_cols * to.panel_stride + row % to.panel_cols;
         EACH_VECTOR(col, word_cols) {
             vf square[LANES];
-            const int whole = row + LANES <= word_rows && col + LANES <= word_cols;
-            if (whole && pairing == SINGLE && from.dtype == F32 && round == F32) {
-                const float *at = (const float *)from.at + row * from.row_stride + col;
-                UNROLL for (int i = 0; i < LANES; i++) square[i] = load(at + i * from.row_stride);
+            // Most squares lie wholly inside, and skip the checks at the edges.
+            const i64 row_span = LANES << (pairing == ROW_PAIRS), col_span = LANES << (pairing == COLUMN_PAIRS);
+            const i64 top = row * row_span / LANES, left = col * col_span / LANES;
+            if (__builtin_constant_p(from.dtype) && top + row_span <= rows && left + col_span <= cols) {
+                const Grid inside = grid_from(from, top, left);
+                UNROLL for (int i = 0; i < LANES; i++) square[i] = words_at(inside, row_span, col_span, i, 0, pairing, round);
                 transpose(square);
                 UNROLL for (int i = 0; i < LANES; i++) store(column + (col + i) * to.row_stride, square[i]);
                 continue;
@@ -71,6 +80,18 @@ INLINE void pack_as(Panels to, Grid from, i64 rows, i64 cols, const i64 pairing,
     }
 }
 
+// The usual cases get their own loops, with the types and the stride known.
+INLINE void pack_folded(Panels to, Grid from, i64 rows, i64 cols, const i64 pairing, i64 round,
+                        const int transposing) {
+    const int as_is = from.col_stride == 1 && (pairing != SINGLE || round == F32);
+    if (as_is && from.dtype == F32)
+        pack_as(to, (Grid){from.at, F32, from.row_stride, 1}, rows, cols, pairing, F32, transposing);
+    else if (as_is && from.dtype == BF16)
+        pack_as(to, (Grid){from.at, BF16, from.row_stride, 1}, rows, cols, pairing, F32, transposing);
+    else
+        pack_as(to, from, rows, cols, pairing, round, transposing);
+}
+
 // Packs rows x cols of `from`, rounded to the dtype `round`. Each row of words is padded with zeros
 // to a whole vector.
 static void pack(Panels to, Grid from, i64 rows, i64 cols, i64 pairing, i64 round) {
@@ -78,16 +99,14 @@ static void pack(Panels to, Grid from, i64 rows, i64 cols, i64 pairing, i64 roun
     if (from.col_stride != 1 && from.row_stride == 1) {
         from = (Grid){from.at, from.dtype, from.col_stride, 1};
 #if defined(AVX512)
-        if (pairing == ROW_PAIRS) return pack_as(to, from, cols, rows, COLUMN_PAIRS, round, 1);
-        if (pairing == COLUMN_PAIRS) return pack_as(to, from, cols, rows, ROW_PAIRS, round, 1);
+        if (pairing == ROW_PAIRS) return pack_folded(to, from, cols, rows, COLUMN_PAIRS, round, 1);
+        if (pairing == COLUMN_PAIRS) return pack_folded(to, from, cols, rows, ROW_PAIRS, round, 1);
 #endif
-        return pack_as(to, from, cols, rows, SINGLE, round, 1);
+        return pack_folded(to, from, cols, rows, SINGLE, round, 1);
     }
 #if defined(AVX512)
-    if (pairing == ROW_PAIRS) return pack_as(to, from, rows, cols, ROW_PAIRS, round, 0);
-    if (pairing == COLUMN_PAIRS) return pack_as(to, from, rows, cols, COLUMN_PAIRS, round, 0);
+    if (pairing == ROW_PAIRS) return pack_folded(to, from, rows, cols, ROW_PAIRS, round, 0);
+    if (pairing == COLUMN_PAIRS) return pack_folded(to, from, rows, cols, COLUMN_PAIRS, round, 0);
 #endif
-    if (from.dtype == F32 && from.col_stride == 1 && round == F32)  // the usual case, folded
-        return pack_as(to, (Grid){from.at, F32, from.row_stride, 1}, rows, cols, SINGLE, F32, 0);
-    pack_as(to, from, rows, cols, SINGLE, round, 0);
+    pack_folded(to, from, rows, cols, SINGLE, round, 0);
 }

@@ -23,17 +23,21 @@ typedef struct {
     Ahead *ahead;        // or null
 } Tile;
 
-// Queues `rows` x `cols` elements of a matrix whose rows or columns are contiguous.
-static void want(Ahead *ahead, Grid grid, i64 rows, i64 cols) {
-    const int by_rows = grid.col_stride == 1;
-    if (!by_rows && grid.row_stride != 1) return;
-    const i64 width = width_of(grid.dtype), bytes = (by_rows ? cols : rows) * width;
-    const i64 step = (by_rows ? grid.row_stride : grid.col_stride) * width;
-    const i64 capacity = sizeof ahead->line / sizeof *ahead->line;
-    i64 count = ahead->count, lines = step ? (by_rows ? rows : cols) : 1;
-    for (i64 line = 0; line < lines && count + parts_of(bytes, 64) <= capacity; line++)
-        for (i64 i = 0; i < bytes; i += 64) ahead->line[count++] = grid.at + line * step + i;
+static void want_runs(Ahead *ahead, const char *at, i64 runs, i64 step, i64 bytes) {
+    const i64 room = (i64)(sizeof ahead->line / sizeof *ahead->line) - parts_of(bytes, 64);
+    i64 count = ahead->count;
+    for (; runs > 0 && count <= room; runs--, at += step)
+        for (i64 i = 0; i < bytes; i += 64) ahead->line[count++] = at + i;
     ahead->count = count;
+}
+
+// Queues `rows` x `cols` elements of a matrix, if its rows or its columns are contiguous.
+INLINE void want(Ahead *ahead, Grid grid, i64 rows, i64 cols) {
+    const i64 width = width_of(grid.dtype);
+    if (grid.col_stride == 1 && grid.row_stride != 0)
+        want_runs(ahead, grid.at, rows, grid.row_stride * width, cols * width);
+    else if (grid.row_stride == 1 && grid.col_stride != 0)
+        want_runs(ahead, grid.at, cols, grid.col_stride * width, rows * width);
 }
 
 // With `pairs`, a 32-bit word holds two bfloat16 values that follow each other in depth.
@@ -140,7 +144,7 @@ INLINE void run_tile(const Tile *t, i64 rows, i64 pairs) {
 }
 
 // The tile `t` repeated down `rows` rows.
-static void run_tiles(Tile t, i64 rows, i64 pairs) {
+INLINE void run_tiles(Tile t, i64 rows, i64 pairs) {
     while (rows > 0) {
         // Two tiles of 4 keep the multipliers busier than one of 6 and one of 2.
         i64 now = rows == 7 || rows == 8 ? 4 : smaller(rows, TILE_ROWS);

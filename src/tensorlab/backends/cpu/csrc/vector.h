@@ -288,28 +288,6 @@ INLINE void put_one(Line line, i64 i, float x) {
 
 #define EACH_VECTOR(i, count) for (i64 i = 0; i < (count); i += LANES)
 
-// Converts `from` into `to`, which is as long.
-static void copy_line(Line to, Line from) {
-    i64 i = 0, whole = to.stride == 1 && from.stride == 1 ? to.count / LANES * LANES : 0;
-#define CONVERT(to_type, from_type)                                      \
-    if (to.dtype == to_type && from.dtype == from_type)                  \
-        for (; i < whole; i += LANES)                                    \
-            store_as(to.at + i * width_of(to_type), to_type,             \
-                     load_as(from.at + i * width_of(from_type), from_type))
-    CONVERT(F32, F32);
-    CONVERT(F32, BF16);
-    CONVERT(BF16, F32);
-#undef CONVERT
-    if (from.stride == 0) {
-        vf x = load_slowly(from.at, from.dtype, 1, 1);
-        for (x = (vf)((vi){0} + ((vi)x)[0]); i < to.count; i += LANES) put(to, i, x);
-    } else if (!whole && width_of(to.dtype) == 4 && width_of(from.dtype) == 4) {
-        copy_elements(to.at, to.stride, from.at, from.stride, to.count, 4);
-    } else {
-        for (; i < to.count; i += LANES) put(to, i, get(from, i));
-    }
-}
-
 // A matrix of any type and strides.
 typedef struct {
     char *at;
@@ -325,6 +303,52 @@ INLINE Grid flipped(Grid g) { return (Grid){g.at, g.dtype, g.col_stride, g.row_s
 
 INLINE Line line_of(Grid grid, i64 row, i64 count) {
     return (Line){grid_from(grid, row, 0).at, grid.dtype, grid.col_stride, count};
+}
+
+// The out-of-line functions take grids by address. Copying a struct that was just written field by
+// field stalls the processor, as wide loads cannot be served from several narrow stores.
+static void copy_rows(const Grid *to, const Grid *from, i64 rows, i64 cols) {
+    const i64 to_type = to->dtype, from_type = from->dtype;
+    const int contiguous = to->col_stride == 1 && from->col_stride == 1;
+    const int words = width_of(to_type) == 4 && width_of(from_type) == 4;
+    const i64 whole = contiguous ? cols / LANES * LANES : 0;
+    for (i64 row = 0; row < rows; row++) {
+        const Line target = line_of(*to, row, cols), source = line_of(*from, row, cols);
+        i64 i = 0;
+#define CONVERT(to_type, from_type)                               \
+    for (; i < whole; i += LANES)                                 \
+        store_as(target.at + i * width_of(to_type), to_type,      \
+                 load_as(source.at + i * width_of(from_type), from_type))
+        if (words) CONVERT(F32, F32);
+        else if (to_type == F32 && from_type == BF16) CONVERT(F32, BF16);
+        else if (to_type == BF16 && from_type == F32) CONVERT(BF16, F32);
+#undef CONVERT
+        if (source.stride == 0) {
+            const vi first = (vi)load_slowly(source.at, from_type, 1, 1);
+            for (; i < cols; i += LANES) put(target, i, (vf)((vi){0} + first[0]));
+        } else if (words && !contiguous) {
+            copy_elements(target.at, target.stride, source.at, source.stride, cols, 4);
+        } else {
+            for (; i < cols; i += LANES) put(target, i, get(source, i));
+        }
+    }
+}
+
+// Converts rows x cols elements.
+INLINE void copy_block(Grid to, Grid from, i64 rows, i64 cols) {
+    if (to.row_stride == cols * to.col_stride && from.row_stride == cols * from.col_stride) {
+        cols *= rows, rows = 1;
+    } else if (cols < 8 && rows > cols) {  // few long lines beat many short ones
+        i64 count = rows;
+        to = flipped(to), from = flipped(from), rows = cols, cols = count;
+    }
+    const Grid target = {to.at, to.dtype, to.row_stride, to.col_stride};
+    const Grid source = {from.at, from.dtype, from.row_stride, from.col_stride};
+    copy_rows(&target, &source, rows, cols);
+}
+
+INLINE void copy_line(Line to, Line from) {
+    copy_block((Grid){to.at, to.dtype, 0, to.stride}, (Grid){from.at, from.dtype, 0, from.stride}, 1, to.count);
 }
 
 // The range of `total` items that task `index` takes, at `each` a task.
