@@ -32,7 +32,7 @@ _USER = 0
 _SILENT = 1  # a helper, or a library that the user's call went through
 _OP = 2  # the outermost of these below a caller names the op
 _FORMULA = 3  # an op whose name is that of its `self`
-_CALLER = 4  # our own code that calls ops as a user would, such as a model
+_CALLER = 4  # our own code that calls ops as a user would, such as a command
 _MODULE = 5  # a caller whose `self` may be a module
 _BACKWARD = 6  # runs the gradient rule of `state.node`
 
@@ -101,6 +101,11 @@ def completed(origin: Origin) -> Origin:
     return Origin(
         here.filename or "<unknown>", here.lineno, origin.op, origin.module or here.module
     )
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether `frame` is neither tensorlab's, NumPy's nor the standard library's."""
+    return _kind(frame.f_code)[0] == _USER
 
 
 def _walk(forward: bool = False) -> Origin:
@@ -211,8 +216,8 @@ def _kind(code: CodeType) -> tuple[int, str]:
             return _OP, f"{owner}.{name}"
         if code.co_qualname == "Module.__call__":
             return _MODULE, ""
-        if name == "forward" or (path != "nn/module.py" and not name.startswith("<")):
-            return (_MODULE if code.co_varnames[:1] == ("self",) else _CALLER), ""
+        if code.co_varnames[:1] == ("self",) and (name == "forward" or path != "nn/module.py"):
+            return _MODULE, ""
     if path.startswith(("cli/", "benchmark/", "testing/")):
         return _CALLER, ""
     if not path.startswith(_OP_FILES) or name in _UNNAMED:

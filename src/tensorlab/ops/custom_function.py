@@ -6,7 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorlab.core import dtypes
-from tensorlab.core.errors import AutogradError, DTypeError, ShapeError, UnsupportedError
+from tensorlab.core.errors import (
+    AutogradError,
+    BackendMismatchError,
+    DTypeError,
+    ShapeError,
+    UnsupportedError,
+)
 from tensorlab.engine.autograd import record_all, tracking
 from tensorlab.engine.dispatch import Operands
 from tensorlab.engine.state import changed
@@ -131,5 +137,5 @@ def _checked(name: str, position: int, dx: Any, device: Any, shape: Any) -> Tens
     if gradient.ndim < len(shape) or any(n not in (1, m) for n, m in ends):
         raise ShapeError(f"{name}: {what} must be {shape}, got {gradient.shape}")
     if gradient.device is not device:
-        raise AutogradError(f"{name}: {what} is on {gradient.device}, not on {device}")
+        raise BackendMismatchError(f"{name}: {what} is on {gradient.device}, not on {device}")
     return gradient.detach()

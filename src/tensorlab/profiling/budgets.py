@@ -10,7 +10,7 @@ from tensorlab.backends.observers import Event, Observer
 from tensorlab.core import checks
 from tensorlab.core.errors import BudgetExceededError, InvalidValueError
 from tensorlab.core.stats import COUNTERS, format_counter
-from tensorlab.engine.origins import Origin
+from tensorlab.engine.origins import Origin, is_users
 from tensorlab.profiling.charging import charge, describe, watching
 
 _AT_THE_END = ("live_buffers", "live_bytes")
@@ -35,14 +35,18 @@ def budget(**limits: int) -> _GeneratorContextManager[None]:
 @contextmanager
 def _enforced(limits: Mapping[str, int]) -> Iterator[None]:
     budget = _Budget(limits)
-    with watching(budget):
-        yield
-    budget.finish()
+    try:
+        with watching(budget):
+            yield
+        budget.finish()
+    finally:
+        budget.raised = None  # its traceback holds tensors, in a cycle
 
 
 class _Budget(Observer):
     def __init__(self, limits: Mapping[str, int]) -> None:
         self._limits = limits
+        self.raised: BudgetExceededError | None = None
         self._used: Counter[str] = Counter()
         self._held: dict[str, Counter[Origin]] = {n: Counter() for n in _AT_THE_END if n in limits}
 
@@ -61,12 +65,17 @@ class _Budget(Observer):
                 held[charge(event)] += changes[name]
         broken = [name for name in changes if name not in _AT_THE_END and self._over(name)]
         if broken:
-            raise BudgetExceededError(
+            self.raised = BudgetExceededError(
                 f"budget exceeded by {describe(charge(event))} on {event.backend.name}: "
                 + "; ".join(map(self._excess, broken))
             )
+            raise self.raised
 
     def finish(self) -> None:
+        # np.array_equal and logging swallow errors. A traceback starts where it was caught.
+        caught = None if self.raised is None else self.raised.__traceback__
+        if caught is not None and not is_users(caught.tb_frame):
+            raise BudgetExceededError(str(self.raised)) from self.raised
         for name, held in self._held.items():
             if self._over(name):
                 origin, amount = held.most_common(1)[0]

@@ -32,7 +32,7 @@ def trace_events(records: Sequence[Record]) -> Iterator[dict[str, Any]]:
                 if track not in busy_until:
                     yield _name("thread_name", processes[track], _DEVICE, "device")
                 kind, event["tid"] = "launch", _DEVICE
-                start = max(start, busy_until.get(track, start))
+                start = max(start, busy_until.get(track, 0.0))
                 busy_until[track] = start + seconds
             event |= {"ph": "X", "name": origin.op, "cat": kind, "args": args}
             event["dur"] = round(seconds * 1e6, 3)
