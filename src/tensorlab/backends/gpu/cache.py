@@ -1,0 +1,71 @@
+"""Keeps compiled kernels on disk. A cache that is damaged or cannot be written only costs time."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from tensorlab.backends.gpu.driver import (
+    DeviceLostError,
+    Driver,
+    Function,
+    KernelTooLargeError,
+    Source,
+)
+from tensorlab.core.errors import DeviceError
+
+
+def cache_folder() -> Path:
+    """$TENSORLAB_CACHE_DIR/kernels, or the same in the user's folder for caches."""
+    chosen = os.environ.get("TENSORLAB_CACHE_DIR")
+    if chosen:
+        return Path(os.path.expanduser(chosen), "kernels")
+    variable = "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME"
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get(variable) or usual), "tensorlab", "kernels")
+
+
+def load_kernel(driver: Driver, source: Source) -> Function:
+    """The kernel, from the cache if it is there and sound, and else compiled and stored."""
+    key = hashlib.sha256(f"{driver.identity}\0{source.text}".encode(errors="replace")).digest()
+    path = cache_folder() / f"{source.name}-{key.hex()[:32]}"
+    binary = _read(path, key)
+    if binary is not None:
+        try:
+            return driver.load(source, binary)
+        except DeviceError as error:  # a driver may refuse what an earlier version of it built
+            if isinstance(error, (DeviceLostError, KernelTooLargeError)):
+                raise
+    binary = driver.compile(source)
+    _write(path, _seal(key, binary) + binary)
+    return driver.load(source, binary)
+
+
+def _seal(key: bytes, binary: bytes) -> bytes:
+    # A driver given a damaged binary, or another kernel's, may crash or run it.
+    return hashlib.sha256(key + binary).digest()
+
+
+def _read(path: Path, key: bytes) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    seal, binary = content[: len(key)], content[len(key) :]
+    return binary if seal == _seal(key, binary) else None
+
+
+def _write(path: Path, content: bytes) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        handle, temporary = tempfile.mkstemp(dir=path.parent, prefix=".")
+        try:
+            with open(handle, "wb") as file:
+                file.write(content)
+            os.replace(temporary, path)  # whole or not at all, for other processes
+        finally:
+            Path(temporary).unlink(missing_ok=True)

@@ -1,0 +1,162 @@
+"""The languages of kernels. OpenCL, CUDA and HIP share the text in kernels/."""
+
+from __future__ import annotations
+
+import math
+import re
+from abc import ABC, abstractmethod
+from functools import cache
+from importlib import resources
+
+import numpy as np
+
+from tensorlab.backends.gpu.c_programs import (
+    conversions,
+    literal,
+    program_lines,
+    stored_type,
+    value_type,
+)
+from tensorlab.backends.gpu.driver import Source
+from tensorlab.backends.gpu.plans import THREADS, Variant
+from tensorlab.core import dtypes
+from tensorlab.core.dtypes import DType
+
+_LETTERS = {"i32": "i", "u32": "I", "i64": "q", "f32": "f", "f64": "d"}
+
+
+class Dialect(ABC):
+    """Turns the description of a kernel into source text."""
+
+    name: str
+
+    @abstractmethod
+    def source(self, variant: Variant) -> Source | None:
+        """The kernel, or None if the dialect lacks it: then its fused op is decomposed."""
+
+
+def signature(variant: Variant) -> str:
+    """The `Source.signature` of a variant, which is the same in every dialect."""
+    sizes = sum(length or 1 for _, length in variant.sizes)
+    scalars = "".join(_LETTERS[value_type(dtype)] for _, dtype in variant.scalars)
+    return "pq" * len(variant.reads + variant.writes) + "iq"[variant.wide] * sizes + scalars
+
+
+@cache
+def kernel_text(file: str) -> str:
+    """A file of kernels/, with the files that it includes in place."""
+    text = (resources.files(__package__) / "kernels" / file).read_text("utf-8")
+    return re.sub(r'^#include "(.+)"$', lambda line: kernel_text(line[1]), text, flags=re.MULTILINE)
+
+
+class CDialect(Dialect):
+    """A C-like language, whose prelude defines the words that the shared kernels use."""
+
+    def __init__(self, name: str, prelude: str) -> None:
+        self.name = name
+        self._prelude = prelude
+
+    def source(self, variant: Variant) -> Source:
+        name = f"tl_{variant.kernel}"
+        steps = variant.program.steps if variant.program else ()
+        typed = (*variant.reads, *variant.writes, *variant.scalars, *variant.types)
+        double = dtypes.float64 in (*(d for _, d in typed), *(step.dtype for step in steps))
+        parts = [
+            f"#define THREADS {THREADS}",
+            f"#define USES_FLOAT64 {int(double)}",
+            kernel_text(self._prelude),
+        ]
+        if variant.kernel == "custom":
+            parts.append(_custom(name, variant))
+        else:
+            body = kernel_text(f"{variant.kernel}.cl").replace("KERNEL {", _head(name, variant, ""))
+            parts += [kernel_text("common.cl"), *_definitions(variant), body]
+        return Source(name, "\n".join(parts), signature(variant), THREADS)
+
+
+def _head(name: str, variant: Variant, prefix: str) -> str:
+    """A kernel up to its first statement. Names that are not the variant's start with `prefix`."""
+    parameters, setup = [], []
+    for access, buffers in (("const ", variant.reads), ("", variant.writes)):
+        for buffer, dtype in buffers:
+            offset = f"{prefix}{buffer}_offset"
+            parameters.append(f"GLOBAL {access}{stored_type(dtype)}* {buffer}, const i64 {offset}")
+            setup.append(f"{buffer} += {offset};")
+    idx = "i64" if variant.wide else "i32"
+    for size, length in variant.sizes:
+        size = prefix + size.removeprefix(prefix)
+        members = [size] if length is None else [f"{size}_{at}" for at in range(length)]
+        parameters.append(", ".join(f"const {idx} {member}" for member in members))
+        if length is not None:
+            setup.append(f"const {idx} {size}[] = {{{', '.join(members)}}};")
+    for size, values in variant.settings:
+        if isinstance(values, tuple):
+            setup.append(f"const {idx} {size}[] = {{{', '.join(map(str, values))}}};")
+    parameters += [f"const {value_type(dtype)} {scalar}" for scalar, dtype in variant.scalars]
+    indent = "\n    "
+    return f"ENTRY {name}({indent}{f',{indent}'.join(parameters)}\n) {{{indent}{indent.join(setup)}"
+
+
+def _custom(name: str, variant: Variant) -> str:
+    return "\n".join(
+        [
+            _head(name, variant, "tl_"),
+            "    const i64 tl_thread = (tl_first_group + (i64)GROUP_ID) * THREADS + THREAD;",
+            "    if (tl_thread >= tl_threads) return;",
+            "    const int i = (int)tl_thread;",
+            "    {",
+            "#line 1",
+            dict(variant.settings)["BODY"],
+            "",  # so that a backslash at the end of the body cannot swallow a brace
+            "    }",
+            "}",
+        ]
+    )
+
+
+@cache
+def _type_definitions(name: str, dtype: DType) -> str:
+    stored, (widen, narrow) = stored_type(dtype), conversions(dtype)
+    wide = dtypes.compute_type(dtype)
+    lowest, highest = -math.inf, math.inf
+    if wide not in dtypes.FLOATS:
+        lowest, highest = (
+            (0, 1) if wide == dtypes.bool_ else (np.iinfo(wide).min, np.iinfo(wide).max)
+        )
+    words = {
+        "stored": stored,
+        "quad": f"QUAD_{stored}",
+        "value": value_type(dtype),
+        "widen": widen,
+        "narrow": narrow,
+        "lowest": literal(lowest, wide),
+        "highest": literal(highest, wide),
+    }
+    return "\n".join(f"#define {name}_{word} {text}" for word, text in words.items())
+
+
+def _definitions(variant: Variant) -> list[str]:
+    """The types and constants that a kernel's file expects."""
+    types, settings = dict(variant.types), dict(variant.settings)
+    if types.get("real") == dtypes.bool_:
+        types["real"] = dtypes.int32
+    buffers = dict(variant.reads + variant.writes)
+    lines = [f"typedef {'i64' if variant.wide else 'i32'} idx;"]
+    lines += [_type_definitions(name, dtype) for name, dtype in (buffers | types).items()]
+    if "real" in types:
+        lines.append("typedef real_value real;")
+    for name, value in settings.items():
+        if not isinstance(value, tuple):
+            lines.append(f"#define {name} {int(value) if isinstance(value, bool) else value}")
+    if "SLOTS" in settings:
+        calls = " ".join(f"DO({slot})" for slot in range(settings["SLOTS"]))
+        lines.append(f"#define EACH_SLOT(DO) {calls}")
+    if variant.program is not None:
+        statements = program_lines(variant.program, buffers, settings.get("RANK", 4))
+        lines.append(" \\\n    ".join(["#define PROGRAM do {", *statements, "} while (0)"]))
+    return lines
+
+
+OPENCL = CDialect("opencl", "opencl.cl")
+CUDA = CDialect("cuda", "cuda.cu")
+HIP = CDialect("hip", "hip.cu")

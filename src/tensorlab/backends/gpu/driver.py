@@ -1,0 +1,110 @@
+"""The thin layer between the GPU backend and a vendor's library."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tensorlab.backends.kernels import Product
+from tensorlab.core.dtypes import Array, DType
+from tensorlab.core.errors import DeviceError
+
+if TYPE_CHECKING:
+    from tensorlab.backends.gpu.dialects import Dialect
+
+
+class Source(NamedTuple):
+    """The whole text of one kernel, which needs no header and no compiler option.
+
+    `signature` has a letter for each parameter: `p` for a pointer to the start of a block, else
+    `i` int32, `I` uint32, `q` int64, `f` float32 or `d` float64.
+    """
+
+    name: str  # of the entry point
+    text: str
+    signature: str
+    threads: int  # in a group; groups and the grid both have one dimension
+
+
+class Limits(NamedTuple):
+    """What one launch may use. The defaults hold on every OpenCL 1.2 GPU that we support."""
+
+    threads: int = 256  # in a group
+    local_bytes: int = 32 * 1024
+    argument_bytes: int = 1024
+    buffers: int = 64  # that one kernel takes
+    groups: int = 2**24 - 1  # HIP's grid x block must fit 32 bits; longer grids are split
+
+
+#: Runs a product on `(a, a_offset, b, b_offset, out, out_offset)`: blocks, and offsets in elements.
+VendorGemm = Callable[[Any, int, Any, int, Any, int], None]
+#: Runs a kernel on `(groups, arguments)`. An argument is a block or a plain Python number, which
+#: the driver converts as the signature says. No pointer is ever None.
+Function = Callable[[int, Sequence[Any]], None]
+
+
+class DeviceLostError(DeviceError):
+    """The device cannot go on. The backend then refuses all further work."""
+
+
+class KernelTooLargeError(DeviceError):
+    """A kernel needs more threads or memory than the device grants it. A fused op is decomposed."""
+
+
+class Driver(ABC):
+    """One device and one in-order queue on it.
+
+    The backend calls a driver from any thread, but from one at a time, except that `wait`, `free`
+    and the function that reads a timer may overlap other calls. It never calls one after `fork`.
+
+    A driver raises only these: MemoryError when the device is full, `DeviceLostError` when the
+    device is beyond use, and DeviceError (with the compiler's log, if any) for everything else.
+    """
+
+    dialect: Dialect
+    device_name: str
+    total_memory: int | None = None
+    is_emulator = False
+    has_float64 = True
+    limits = Limits()
+    #: Whatever decides if a binary can be reused: the device, the compiler and its options.
+    identity: str
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """A block of device memory, aligned to 64 bytes."""
+
+    def free(self, block: Any) -> None:  # noqa: B027 (dropping the block is often enough)
+        """Give up a block, which queued work may still be using."""
+
+    @abstractmethod
+    def write(self, block: Any, offset: int, data: Array) -> None:
+        """Queue a copy of the 1-D uint8 `data` to byte `offset`. `data` is free on return."""
+
+    @abstractmethod
+    def read(self, block: Any, offset: int, out: Array) -> None:
+        """Fill the 1-D uint8 `out` from byte `offset`, once the work queued so far is done."""
+
+    @abstractmethod
+    def compile(self, source: Source) -> bytes:
+        """The binary for `source`. The backend keeps it on disk, under `identity`."""
+
+    @abstractmethod
+    def load(self, source: Source, binary: bytes) -> Function:
+        """A function that queues the kernel and does not wait."""
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Block until the queue is empty."""
+
+    def vendor_gemm(self, product: Product, operands: DType, out: DType) -> VendorGemm | None:
+        """One library call for this product with a dense result, or None to decline it.
+
+        It must sum in the compute type, without TF32, and give the same bits every time.
+        """
+        return None
+
+    def start_timer(self) -> Callable[[], Callable[[], float]] | None:
+        """As `Backend.start_timer`."""
+        return None

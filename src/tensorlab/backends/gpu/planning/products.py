@@ -1,0 +1,156 @@
+"""Plans matrix products: tiled, or a column for each team when one side is thin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from tensorlab.backends.gpu.planning.elementwise import add_elementwise, lowered, program_operands
+from tensorlab.backends.gpu.planning.reductions import Teams, wrapping
+from tensorlab.backends.gpu.plans import THREADS, Place, Plan, ceil_div
+from tensorlab.backends.kernels import Gemm, Product, Request
+from tensorlab.backends.quantized import NF4, PANEL, Quantized
+from tensorlab.core import dtypes, expr
+from tensorlab.core.dtypes import DType, float32
+from tensorlab.core.layout import Layout, Shape, broadcast, dense
+from tensorlab.core.program import Program
+
+TILE = 64  # as in tiles.cl
+_THIN = 8  # rows, up to which a tile would be mostly padding
+_LONG = 2048  # an inner size that is too much for the one group of a single tile
+_MANY_TILES = 512  # from here on, groups of 2 x 2 tiles still occupy a large GPU
+_EXTRAS = 3  # the position of a gemm's first extra input
+
+
+@lru_cache(256)
+def _stored(operands: DType, stored: DType, bias: DType | None = None) -> Gemm:
+    """The attrs of a product that is only stored, or has a bias added first."""
+    result = expr.load(0, operands)
+    result = result if bias is None else result + expr.load(1, bias)
+    return Gemm(operands, Program("matmul", [result], [stored]))
+
+
+def gemm_of(request: Request) -> Gemm:
+    """The attrs of a gemm, or those that would make it the same as a matmul."""
+    if request.op == "matmul":
+        return _stored(request.inputs[0].dtype, request.outputs[0].dtype)
+    attrs: Gemm = request.attrs
+    return attrs
+
+
+def _extras(plan: Plan) -> list[tuple[Place, Layout]]:
+    return [(plan.input(at), x) for at, x in enumerate(plan.request.inputs) if at >= _EXTRAS]
+
+
+def _outputs(plan: Plan) -> list[tuple[Place, Layout]]:
+    return [(plan.output(at), x) for at, x in enumerate(plan.request.outputs)]
+
+
+def _flipped(strides: Shape) -> Shape:
+    return (*strides[:2], strides[3], strides[2])
+
+
+def _is_deep(lines: int, line_stride: int, depth_stride: int) -> bool:
+    """Whether an operand's elements are closer together along the inner axis than across it."""
+    return lines == 1 or abs(depth_stride) <= abs(line_stride)
+
+
+def _add_product(
+    plan: Plan,
+    product: Product,
+    attrs: Gemm,
+    reads: dict[str, Place],
+    extras: Sequence[tuple[Place, Layout]],
+    packing: Mapping[str, Any] | None = None,
+) -> None:
+    batch, m, n, k, a_strides, b_strides = product
+    program, real, shape = lowered(attrs.epilogue), wrapping(attrs.operands), (*batch, m, n)
+    placed = [(place, broadcast(x, shape).strides) for place, x in (*extras, *_outputs(plan))]
+    tiles = math.prod(batch) * ceil_div(m, TILE) * ceil_div(n, TILE)
+    swap = n < m and n <= _THIN and not packing  # then the transpose has few rows
+    thin = swap or m <= _THIN or (tiles == 1 and k >= _LONG)
+    if swap:
+        m, n, a_strides, b_strides = n, m, _flipped(b_strides), _flipped(a_strides)
+        reads = {"a": reads["b"], "b": reads["a"]}
+    elif thin:
+        placed = [(place, _flipped(strides)) for place, strides in placed]
+    named = program_operands(
+        program, dict(enumerate(placed[: len(extras)], 1)), placed[len(extras) :]
+    )
+    count = len(named.strides)
+    if not plan.fits(count + len(reads), 4 * count + 16, len(named.scalars)):
+        return
+
+    settings = {"FLOATING": real in dtypes.FLOATS, "BITS": 0, **(packing or {})}
+    for name in "ab":
+        rounded = attrs.operands in dtypes.HALVES and reads[name].dtype != attrs.operands
+        settings[f"ROUND_{name.upper()}"] = rounded
+    b_deep = bool(packing) or _is_deep(n, b_strides[3], b_strides[2])
+    if thin:
+        teams = Teams.along(k, 16) if b_deep else Teams.across(n, k, least=16)
+        teams = Teams(THREADS // PANEL, PANEL) if packing else teams
+        down, across, grid = ceil_div(m, 4), teams.groups(n), teams._asdict()
+    else:
+        large = tiles >= _MANY_TILES and min(m, n) > TILE and real.itemsize == 4
+        side = TILE * settings.setdefault("SPAN", 1 + large)
+        down, across = ceil_div(m, side), ceil_div(n, side)
+        grid = {"a_deep": _is_deep(m, *a_strides[2:]), "b_deep": b_deep}
+    sizes = {"m": m, "n": n, "k": k, "batch": batch[1], "down": down, "across": across, **grid}
+    plan.add(
+        "gemv" if thin else "gemm",
+        math.prod(batch) * down * across,
+        reads | named.reads,
+        named.writes,
+        {**sizes, "a_stride": a_strides, "b_stride": b_strides, **named.strides},
+        scalars=named.scalars,
+        types={"real": real, "operand": attrs.operands},
+        settings=settings,
+        program=program,
+    )
+
+
+def plan_product(plan: Plan) -> None:
+    reads = {"a": plan.input(0), "b": plan.input(1)}
+    _add_product(plan, Product.of(plan.request), gemm_of(plan.request), reads, _extras(plan))
+
+
+def plan_epilogue(plan: Plan) -> None:
+    """Only the epilogue of a gemm, on a product that is at the start of the working memory."""
+    attrs, shape = plan.request.attrs, plan.request.outputs[0].shape
+    layout = dense(dtypes.compute_type(attrs.operands), shape)
+    product = (plan.temporary(layout.dtype, layout.size), layout)
+    add_elementwise(plan, attrs.epilogue, [product, *_extras(plan)], _outputs(plan))
+
+
+def _packing(attrs: Quantized) -> dict[str, Any] | None:
+    """The settings of quantized.cl, or None if a quad of weights would straddle two blocks."""
+    if attrs.block % 4:
+        return None
+    return {"BITS": attrs.bits, "BLOCK": attrs.block, "NF4": ", ".join(f"{x!r}f" for x in NF4)}
+
+
+def plan_quantized_linear(plan: Plan) -> None:
+    (x, _, _, bias), attrs = plan.request.inputs, plan.request.attrs
+    packing = _packing(attrs)
+    if packing is not None:
+        product = Product((1, 1), x.shape[0], attrs.n, attrs.k, (0, 0, attrs.k, 1), (0, 0, 0, 0))
+        reads = {"a": plan.input(0), "codes": plan.input(1), "scales": plan.input(2)}
+        extras = [] if bias is None else [(plan.input(3), bias)]
+        epilogue = _stored(float32, x.dtype, bias and bias.dtype)
+        _add_product(plan, product, epilogue, reads, extras, packing)
+
+
+def plan_dequantize(plan: Plan) -> None:
+    attrs = plan.request.attrs
+    packing = _packing(attrs)
+    if packing is not None:
+        plan.add(
+            "dequantize",
+            ceil_div(attrs.n * ceil_div(attrs.k, 4), THREADS),
+            {"codes": plan.input(0), "scales": plan.input(1)},
+            {"out": plan.output(0)},
+            {"n": attrs.n, "k": attrs.k},
+            settings=packing,
+        )

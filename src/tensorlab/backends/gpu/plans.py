@@ -1,0 +1,169 @@
+"""A request as a list of kernel dispatches: grids and arguments, with no source text.
+
+The modules of `planning` make plans, a dialect writes the text of each `Variant`, and the backend
+binds the arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorlab.backends.gpu.driver import Limits
+from tensorlab.backends.kernels import Request
+from tensorlab.backends.memory import ALIGNMENT
+from tensorlab.core.dtypes import DType, int32
+from tensorlab.core.program import Program
+
+THREADS = 256  # in every group
+
+# The slots of buffers that are not operands.
+SCRATCH = -1  # the launch's working memory
+FAULT = -2  # int32 [3]: the number of a label, or 0, then an axis size and the index outside it
+ABSENT = -3  # a placeholder that the kernel leaves alone
+
+_NARROW = 2**30  # up to here, index arithmetic is 32-bit, with room to overshoot an end
+
+
+class Place(NamedTuple):
+    """A buffer argument: a position among the launch's buffers, and elements past its offset."""
+
+    slot: int
+    dtype: DType
+    offset: int = 0
+
+
+class Variant(NamedTuple):
+    """All that the text of a kernel depends on. Sizes and strides are not part of it.
+
+    The kernel's parameters are a pointer and an int64 offset for each of `reads` and `writes`,
+    then the `sizes`, then the `scalars`. The last size is `first_group`, which a kernel adds to
+    its group's number.
+    """
+
+    kernel: str  # the name of its source file
+    reads: tuple[tuple[str, DType], ...]
+    writes: tuple[tuple[str, DType], ...]
+    sizes: tuple[tuple[str, int | None], ...]  # with the length, for an array of them
+    scalars: tuple[tuple[str, DType], ...]
+    wide: bool  # whether sizes are int64 rather than int32
+    types: tuple[tuple[str, DType], ...]  # `real` is the one that the kernel computes in
+    settings: tuple[tuple[str, Any], ...]  # constants: a number, a tuple of them or a word
+    program: Program | None  # lowered; on buffers in0.., out0.. and scalars scalar0..
+
+
+class Dispatch(NamedTuple):
+    """One kernel with its grid and arguments, in the order of its variant."""
+
+    variant: Variant
+    groups: int
+    places: tuple[Place, ...]
+    sizes: tuple[int, ...]  # with arrays flattened
+    scalars: tuple[int, ...]  # positions among the launch's scalars
+
+
+class Plan:
+    """Collects the dispatches of one request."""
+
+    def __init__(self, request: Request, limits: Limits) -> None:
+        self.request = request
+        self.limits = limits
+        self.dispatches: list[Dispatch] = []
+        self.scratch = 0  # bytes
+        self._layouts = (*request.inputs, *request.outputs)
+        self.wide = any(
+            max(x.size, x.extent()[1] - x.extent()[0]) >= _NARROW for x in self._layouts if x
+        )
+
+    def input(self, position: int, absent: DType = int32) -> Place:
+        """An input's buffer, or a placeholder of type `absent` if it is not given."""
+        layout = self._layouts[position]
+        return Place(ABSENT, absent) if layout is None else Place(position, layout.dtype)
+
+    def output(self, position: int, absent: DType = int32) -> Place:
+        return self.input(len(self.request.inputs) + position, absent)
+
+    def temporary(self, dtype: DType, size: int) -> Place:
+        """Working memory for `size` elements."""
+        place = Place(SCRATCH, dtype, self.scratch // dtype.itemsize)
+        self.scratch += ceil_div(size * dtype.itemsize, ALIGNMENT) * ALIGNMENT
+        self.wide = self.wide or size >= _NARROW
+        return place
+
+    def add(
+        self,
+        kernel: str,
+        groups: int,
+        reads: Mapping[str, Place],
+        writes: Mapping[str, Place],
+        sizes: Mapping[str, int | Sequence[int]],
+        *,
+        optional: Sequence[str] = (),
+        scalars: Mapping[str, tuple[int, DType]] | None = None,
+        types: Mapping[str, DType] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        program: Program | None = None,
+    ) -> None:
+        """Add a dispatch. For each buffer `x` in `optional`, a size `has_x` tells if it is there.
+
+        That and other flags are arguments rather than settings, so that few kernels are compiled.
+        """
+        buffers, scalars = {**reads, **writes}, scalars or {}
+        flags = {f"has_{name}": buffers[name].slot != ABSENT for name in optional}
+        named: list[tuple[str, int | None]] = []
+        values: list[int] = []
+        for name, value in {**sizes, **flags}.items():
+            named.append((name, None if isinstance(value, int) else len(value)))
+            values += [int(value)] if isinstance(value, int) else value
+        self.wide = self.wide or groups * THREADS >= 2 * _NARROW
+        variant = Variant(
+            kernel,
+            tuple((name, place.dtype) for name, place in reads.items()),
+            tuple((name, place.dtype) for name, place in writes.items()),
+            (*named, ("first_group", None)),
+            tuple((name, dtype) for name, (_, dtype) in scalars.items()),
+            self.wide or any(abs(value) >= 2**31 for value in values),
+            tuple((types or {}).items()),
+            tuple((settings or {}).items()),
+            program,
+        )
+        places, positions = tuple(buffers.values()), tuple(p for p, _ in scalars.values())
+        for first in range(0, groups, self.limits.groups):
+            count = min(groups - first, self.limits.groups)
+            self.dispatches.append(Dispatch(variant, count, places, (*values, first), positions))
+
+    def fits(self, buffers: int, sizes: int, scalars: int) -> bool:
+        """Whether a kernel may have this many parameters of each kind, beside `first_group`."""
+        nbytes = 16 * buffers + (8 if self.wide else 4) * (sizes + 2) + 8 * scalars
+        return nbytes <= self.limits.argument_bytes and buffers <= self.limits.buffers
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def unsigned(itemsize: int) -> DType:
+    """The unsigned type of a width. Kernels have all four, though tensors do not."""
+    return np.dtype(f"u{itemsize}")
+
+
+def threads_for(work: int, most: int = THREADS) -> int:
+    """The power of two that covers `work`, up to `most`."""
+    return min(1 << max(work - 1, 0).bit_length(), most)
+
+
+_labels: list[tuple[type, str]] = []  # with its type, which `bad_index` looks at
+
+
+def label_number(label: str) -> int:
+    """The number, never 0, by which a kernel names the op that met a bad index."""
+    entry = (type(label), label)
+    if entry not in _labels:
+        _labels.append(entry)  # threads that race here only list it twice
+    return 1 + _labels.index(entry)
+
+
+def label_of(number: int) -> str:
+    return _labels[number - 1][1]

@@ -1,0 +1,31 @@
+"""The Apple GPU, through the OpenCL framework that macOS runs on top of Metal."""
+
+from __future__ import annotations
+
+import sys
+
+from tensorlab.backends import opencl
+from tensorlab.backends.base import Backend
+from tensorlab.core.errors import BackendUnavailableError
+
+
+def open_device(index: int) -> Backend:
+    if sys.platform != "darwin":
+        raise BackendUnavailableError(
+            "Metal exists only on macOS", "use 'auto', which finds this machine's GPU"
+        )
+    return _through_opencl(index)
+
+
+def _through_opencl(index: int) -> Backend:
+    cl = opencl.import_pyopencl()
+    gpus = [
+        device
+        for device in opencl.list_devices(cl)
+        if device.type & cl.device_type.GPU and device.platform.name == "Apple"
+    ]
+    if not gpus:
+        raise BackendUnavailableError(
+            "Apple's OpenCL driver lists no GPU", "run outside a virtual machine, or use 'cpu'"
+        )
+    return opencl.open_listed("metal", cl, gpus, index)
