@@ -14,8 +14,8 @@ signed byte. Positions past N or K hold the code of 0. A block lies in one row, 
 block may be short. A kernel may decline a `block` that is not a multiple of 8.
 
     quantized_linear: dense x [M, K], codes, scales, dense bias [N]? -> dense [M, N]; Quantized
-        x @ W.T + bias, summed in float32. x is not rounded. If x is a half, W may be rounded to
-        its type. x, bias and the output are float32 or halves; the output has the type of x.
+        x @ W.T + bias, summed in float32. x is not rounded. If x is a half, W or value(code) may
+        be rounded to its type. x and bias are float32 or halves; the output has the type of x.
     dequantize: codes, scales -> dense [K, N]; Quantized
         W.T, the float32 product rounded to the output's type, which is float32 or a half.
 """

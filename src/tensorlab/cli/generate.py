@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import codecs
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -11,31 +13,44 @@ from typing import Annotated, Any
 import typer
 
 import tensorlab as tl
-from tensorlab.core.errors import ShapeError
+from tensorlab.core.errors import InvalidValueError, ShapeError
 from tensorlab.core.text import printable
+from tensorlab.models.adapters import FILE_NAME
 
 
-def _opened(name: str, **options: Any) -> tuple[Any, Any]:
-    from tensorlab.models.pretrained import from_pretrained
+def _sliding(model: Any, ids: list[int], count: int, **sampling: Any) -> Iterator[int]:
+    """Tokens without end of context: whenever it is full, its older half is dropped.
 
-    return from_pretrained(name, **options), tl.models.Tokenizer(name)
+    A model from `tensorlab train` has a short context, and has only ever seen such windows.
+    """
+    context, end = model.config.context, len(ids) + count
+    ids, kept = list(ids), context - 1
+    while len(ids) < end:
+        recent = ids[-max(kept, 1) :]
+        room = min(end - len(ids), max(context - len(recent), 1))
+        for token in model.stream(recent, max_new_tokens=room, **sampling):
+            ids.append(token)
+            yield token
+        kept = context // 2
 
 
 def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
-    times.append(time.perf_counter())
+    """`tokens`. `times` gets the start, then the moment of each."""
+    times[0] = time.perf_counter()
     for token in tokens:
         times.append(time.perf_counter())
         yield token
 
 
-def _show(text: str) -> None:
+def show(text: str) -> None:
+    """Write a model's or a user's text, with escapes for what would steer the terminal."""
     encoding = sys.stdout.encoding or "utf-8"
     safe = printable(text, keep="\n\t\u00a0\u200c\u200d\u3000").encode(encoding, "backslashreplace")
     print(safe.decode(encoding), end="", flush=True)
 
 
 def command(
-    model: Annotated[str, typer.Argument(help="A folder, or a name on the Hugging Face Hub.")],
+    model: Annotated[str, typer.Argument(help="A folder, a name on the Hub, or a run of train.")],
     prompt: Annotated[str, typer.Option(help="The text to continue, or to answer.")],
     backend: Annotated[str | None, typer.Option(help="The device.")] = None,
     quantize: Annotated[str | None, typer.Option(help="nf4 or int8.")] = None,
@@ -49,30 +64,45 @@ def command(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Stream a model's continuation of a prompt; speed and counters go to standard error."""
-    device = tl.get_backend(backend)
-    network, tokenizer = _opened(model, device=device, dtype=dtype, quantize=quantize)
-    if adapter is not None:
-        tl.models.load_adapter(network, adapter)
-    message = {"role": "user", "content": prompt}
-    ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
-    room = network.config.context - len(ids)
-    if room < 1:
-        raise ShapeError(
-            f"a prompt of {len(ids)} tokens leaves no room in the model's context of "
-            f"{network.config.context}; shorten it"
-        )
+    from tensorlab.models.pretrained import from_pretrained
+    from tensorlab.models.training_folder import CHECKPOINT
+
+    device, times, room = tl.get_backend(backend), [0.0], 0
+    sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    network: Any
+    if os.path.isfile(Path(model, CHECKPOINT)) and not os.path.isfile(Path(model, "config.json")):
+        from tensorlab.models.training_bytes import load_run
+
+        if os.path.isfile(Path(model, FILE_NAME)):
+            raise InvalidValueError(f"{model} holds an adapter; name its model, and add --adapter")
+        if quantize or dtype or chat or adapter:
+            raise InvalidValueError(
+                "a run of `tensorlab train` takes no --quantize, --dtype, --chat or --adapter"
+            )
+        network, ids = load_run(model, device=device), list(os.fsencode(prompt or "\n"))
+        tokens = _timed(_sliding(network, ids, max_new_tokens, **sampling), times)
+        pieces = codecs.iterdecode((bytes([n]) for n in tokens), "utf-8", "replace")
+    else:
+        network = from_pretrained(model, device=device, dtype=dtype, quantize=quantize)
+        if adapter is not None:
+            tl.models.load_adapter(network, adapter)
+        tokenizer, message = tl.models.Tokenizer(model), {"role": "user", "content": prompt}
+        ids = tokenizer.encode_chat([message]) if chat else tokenizer.encode(prompt)
+        room = network.config.context - len(ids)
+        if room < 1:
+            raise ShapeError(
+                f"a prompt of {len(ids)} tokens leaves no room in the model's context of "
+                f"{network.config.context}; shorten it"
+            )
+        tokens = network.stream(ids, max_new_tokens=min(max_new_tokens, room), **sampling)
+        pieces = tokenizer.stream(_timed(tokens, times), after=ids)
     if seed is not None:
         tl.manual_seed(seed)
     device.reset_stats()
-    count = min(max_new_tokens, room)
-    tokens = network.stream(
-        ids, max_new_tokens=count, temperature=temperature, top_k=top_k, top_p=top_p
-    )
-    times: list[float] = []
-    _show("" if chat else prompt)
-    for piece in tokenizer.stream(_timed(tokens, times), after=ids):
-        _show(piece)
-    _show("\n")
+    show("" if chat else prompt)
+    for piece in pieces:
+        show(piece)
+    show("\n")
 
     made = len(times) - 1
     report = [f"prompt: {len(ids)} tokens, {len(ids) / (times[1] - times[0]):.1f} tokens/s"]

@@ -21,6 +21,13 @@ _MAX_COLS, _MAX_ROWS = 256, 1020  # so that a block's sums fit the workspace too
 _MIN_TASK_WORK = 1 << 18  # multiply-adds that are worth another thread
 
 
+def _streams(target: Target, nbytes: int) -> int:
+    """How many tasks should read `nbytes`. Each takes a microsecond or two to reach full speed."""
+    if nbytes < target.threads << 14:
+        return max(nbytes >> 14, 1)
+    return target.threads * min(parts_of(nbytes, target.threads << 20), 8)
+
+
 def _tiled_blocks(target: Target, m: int, sizes: Quantized, per_word: int) -> Shape:
     """The rows, columns and depth of a task's block."""
     n, k, tile_rows, tile_cols = sizes.n, sizes.k, target.isa.tile_rows, target.isa.tile_cols
@@ -47,14 +54,14 @@ def plan(target: Target, request: Request) -> Kernel | None:
         bias = request.inputs[3]
     if sizes.block % 8 or not all_floats((out, bias)):
         return None
-    m, pairs = out.shape[0], False
+    m, pairs = out.shape[0], out.dtype == dtypes.bfloat16 and target.isa.bfloat16_dot
     if request.op == "dequantize":
-        name, blocks = "dequantize", (m, 128, 64)
+        name, pairs, blocks = "dequantize", False, (m, 128, 64)
     elif m == 1 and 4 * (sizes.k + 64) <= WORKSPACE_BYTES:
-        cols = target.share(sizes.n, sizes.k // 4)
+        cols = parts_of(sizes.n, _streams(target, request.inputs[1].nbytes))
         name, blocks = "quantized_gemv", (1, round_up(cols, PANEL), sizes.k)
+        pairs = pairs and sizes.scheme == "nf4"
     else:
-        pairs = out.dtype == dtypes.bfloat16 and target.isa.bfloat16_dot
         name, blocks = "quantized_gemm", _tiled_blocks(target, m, sizes, 1 + pairs)
     words = [sizes.bits, m, sizes.n, sizes.k, sizes.words, sizes.blocks]
     words += [min(sizes.block // sizes.per_word, sizes.words), FLOAT_CODES[out.dtype]]

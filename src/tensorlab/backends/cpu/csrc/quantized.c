@@ -2,7 +2,6 @@
 // lie side by side, so a lane is a row and nothing is ever summed across lanes.
 
 #define CODE_PANEL 16
-#define CODE_LINES 4  // vectors of rows in flight
 
 typedef struct {
     i64 bits, m, n, k;
@@ -45,46 +44,53 @@ INLINE const float *packed_row(const char *data, i64 length, i64 row) {
     return (const float *)data + row / CODE_PANEL * length * CODE_PANEL + row % CODE_PANEL;
 }
 
-// One row of x. Each word is used once, straight from memory; a scale multiplies its block's sum.
-INLINE void code_dots(const Call *call, const float *x, i64 first, i64 count, const int bits) {
+// sum + code `i` of each word times x[i]. With `pairs`, NF4 codes i and i + 4 are looked up
+// together as bfloat16, and x has been paired to match, which halves the work.
+INLINE vf add_codes(vf sum, vu words, const float *x, const int i, const int bits, const int pairs) {
+#if defined(AVX512)
+    if (pairs) {
+        const vh rounded = narrow_words((vu)round_to_bfloat16(load(nf4_table)) >> 16);
+        const __m512i table = _mm512_broadcast_i64x4((__m256i)rounded);  // an index has 5 bits
+        const vf values = (vf)_mm512_permutexvar_epi16((__m512i)(words >> 4 * i), table);
+        return multiply_add(sum, values, splat(x[i]), 1);
+    }
+#endif
+    return sum + code_values(words, i, bits) * x[i];
+}
+
+// One row of x times the panel at `row`. Each word is used once, straight from memory, and a scale
+// multiplies its block's sum.
+INLINE void panel_dots(const Call *call, const float *x, i64 row, const int bits, const int pairs) {
+    enum { VECTORS = CODE_PANEL / LANES, CHAINS = 4 / VECTORS };  // four sums hide their latency
     const Quantized *q = call->plan;
-    const int per_word = 32 / bits, per_panel = CODE_PANEL / LANES;
-    // The panels lie far apart, so that each line is one long stream.
-    const i64 panels = parts_of(count, CODE_PANEL), gap = parts_of(panels, CODE_LINES / per_panel);
-    const Line y = row_of(call->data[4], q->dtype, 0, q->n);
-    for (i64 panel = 0; panel < gap; panel++) {
-        const float *codes[CODE_LINES], *scales[CODE_LINES];
-        i64 row[CODE_LINES];
-        vf total[CODE_LINES];
-        UNROLL for (int l = 0; l < CODE_LINES; l++) {
-            const i64 own = smaller(panel + l / per_panel * gap, panels - 1);
-            row[l] = first + own * CODE_PANEL + l % per_panel * LANES;
-            codes[l] = packed_row(call->data[1], q->words, row[l]);
-            scales[l] = packed_row(call->data[2], q->blocks, row[l]);
-            total[l] = (vf){0};
-        }
-        for (i64 block = 0, word = 0; word < q->words; block++) {
-            vf sum[CODE_LINES] = {0};
-            for (const i64 end = smaller(word + q->block_words, q->words); word < end; word++) {
-                vu words[CODE_LINES];
-                UNROLL for (int l = 0; l < CODE_LINES; l++) {
-                    if (l % per_panel == 0) __builtin_prefetch(codes[l] + (word + 16) * CODE_PANEL);
-                    words[l] = (vu)load(codes[l] + word * CODE_PANEL);
-                }
-                UNROLL for (int i = 0; i < per_word; i++)
-                    UNROLL for (int l = 0; l < CODE_LINES; l++)
-                        sum[l] += code_values(words[l], i, bits) * x[word * per_word + i];
-            }
-            UNROLL for (int l = 0; l < CODE_LINES; l++) {
-                if (l % per_panel == 0) __builtin_prefetch(scales[l] + (block + 3) * CODE_PANEL);
-                total[l] += sum[l] * load(scales[l] + block * CODE_PANEL);
+    const int steps = 32 / bits >> pairs;
+    const float *codes = packed_row(call->data[1], q->words, row);
+    const float *scales = packed_row(call->data[2], q->blocks, row);
+    vf total[VECTORS] = {0};
+    for (i64 word = 0; word < q->words; scales += CODE_PANEL) {
+        vf sum[VECTORS][CHAINS] = {0};
+        for (const i64 end = smaller(word + q->block_words, q->words); word < end; word++) {
+            __builtin_prefetch(codes + (word + 32) * CODE_PANEL);
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+                vu words = (vu)load(codes + word * CODE_PANEL + v * LANES);
+#if defined(AVX512) || defined(AVX2)
+                __asm__("" : "+v"(words));  // or the compiler loads them again for each code
+#endif
+                UNROLL for (int i = 0; i < steps; i++)
+                    sum[v][i % CHAINS] = add_codes(sum[v][i % CHAINS], words, x + word * steps, i, bits, pairs);
             }
         }
-        UNROLL for (int l = 0; l < CODE_LINES; l++) {
-            if (row[l] >= q->n) continue;
-            if (q->bias_dtype >= 0) total[l] += get(row_of(call->data[3], q->bias_dtype, 0, q->n), row[l]);
-            put(y, row[l], total[l]);
+        __builtin_prefetch(scales + 6 * CODE_PANEL);
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+            UNROLL for (int c = 1; c < CHAINS; c++) sum[v][0] += sum[v][c];
+            total[v] += sum[v][0] * load(scales + v * LANES);
         }
+    }
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        const i64 at = row + v * LANES;
+        if (at >= q->n) break;
+        if (q->bias_dtype >= 0) total[v] += get(row_of(call->data[3], q->bias_dtype, 0, q->n), at);
+        put(row_of(call->data[4], q->dtype, 0, q->n), at, total[v]);
     }
 }
 
@@ -92,10 +98,23 @@ static void quantized_gemv_task(const Call *call, i64 task, const Worker *worker
     const Quantized *q = call->plan;
     float *x = (float *)worker->memory;
     const Line from = row_of(call->data[0], q->dtype, 0, q->k);
-    EACH_VECTOR(i, round_up(q->k, 8)) store(x + i, i < q->k ? get(from, i) : (vf){0});
-    const i64 first = task * q->block_n, count = smaller(q->block_n, q->n - first);
-    if (q->bits == 4) code_dots(call, x, first, count, 4);
-    else code_dots(call, x, first, count, 8);
+    EACH_VECTOR(i, round_up(q->k, 32)) store(x + i, i < q->k ? get(from, i) : (vf){0});
+#if defined(AVX512)
+    const vi order = {0, 1, 2, 3, 8, 9, 10, 11, 16, 17, 18, 19, 24, 25, 26, 27};
+    EACH_VECTOR(i, q->pairs ? 4 * q->words : 0) {
+        const vf a = load(x + 2 * i), b = load(x + 2 * i + LANES);
+        const vu low = (vu)_mm512_permutex2var_ps(a, (__m512i)order, b);
+        store(x + i, (vf)(low >> 16 | (vu)_mm512_permutex2var_ps(a, (__m512i)(order + 4), b)));
+    }
+#endif
+    const i64 end = smaller((task + 1) * q->block_n, q->n);
+    for (i64 row = task * q->block_n; row < end; row += CODE_PANEL) {
+        if (q->bits == 8) panel_dots(call, x, row, 8, 0);
+#if defined(AVX512)
+        else if (q->pairs) panel_dots(call, x, row, 4, 1);
+#endif
+        else panel_dots(call, x, row, 4, 0);
+    }
 }
 
 static int quantized_gemv(Call *call) {

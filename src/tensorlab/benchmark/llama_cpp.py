@@ -1,0 +1,91 @@
+"""Runs a Llama checkpoint in llama.cpp, through the C interface of llama-cpp-python."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tensorlab.io.safetensors import Reader
+from tensorlab.models.hub_config import Settings, model_config
+from tensorlab.models.llama import LlamaConfig
+from tensorlab.models.source import Source, read_json
+
+
+def write_gguf(model: str, kind: str, path: str) -> None:
+    """Convert a checkpoint, with every matrix as the GGML type `kind`, and with no tokenizer."""
+    import gguf
+
+    source = Source(model)
+    config = model_config(Settings(model, read_json(source.path("config.json"))))
+    assert isinstance(config, LlamaConfig)
+    width = config.dim // config.heads
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.dim)
+    writer.add_block_count(config.layers)
+    writer.add_feed_forward_length(config.mlp_dim)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads or config.heads)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+    writer.add_rope_dimension_count(width)
+    writer.add_rope_freq_base(config.rope_theta)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.layers)
+    with Reader(source.path("model.safetensors")) as file:
+        for key in file.entries:
+            x = file.read(key).astype(np.float32)
+            if key.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE pairs are adjacent
+                x = x.reshape(-1, 2, width // 2, config.dim).swapaxes(1, 2).reshape(x.shape)
+            stored = gguf.GGMLQuantizationType[kind if x.ndim == 2 else "F32"]
+            name = names.get_name(key, try_suffixes=(".weight",))
+            writer.add_tensor(name, gguf.quants.quantize(x, stored), raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+class LlamaCpp:
+    """A model with llama.cpp's own defaults, which samples greedily."""
+
+    def __init__(self, model: str, kind: str, *, tokens: int, threads: int) -> None:
+        import llama_cpp as api
+        from llama_cpp._logger import set_verbose
+
+        set_verbose(False)
+        api.llama_backend_init()
+        options = api.llama_model_default_params()
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = str(Path(folder) / "model.gguf")
+            # In another process, so that the conversion's memory is not counted as llama.cpp's.
+            subprocess.run([sys.executable, "-m", __name__, model, kind, path], check=True)
+            self._model = api.llama_model_load_from_file(path.encode(), options)
+        if not self._model:
+            raise RuntimeError(f"llama.cpp did not load {model}")
+        setup = api.llama_context_default_params()
+        setup.n_ctx = setup.n_batch = tokens
+        setup.n_threads = setup.n_threads_batch = threads
+        self._api, self._context = api, api.llama_init_from_model(self._model, setup)
+        self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
+        self.nbytes: int = api.llama_model_size(self._model)
+
+    def stream(self, prompt: Sequence[int], count: int) -> Iterator[int]:
+        api, fed = self._api, list(prompt)
+        api.llama_memory_clear(api.llama_get_memory(self._context), False)
+        for _ in range(count):
+            ids = (api.llama_token * len(fed))(*fed)
+            if api.llama_decode(self._context, api.llama_batch_get_one(ids, len(fed))):
+                raise RuntimeError("llama_decode failed")
+            logits = api.llama_get_logits_ith(self._context, -1)
+            fed = [int(np.ctypeslib.as_array(logits, (self._vocabulary,)).argmax())]
+            yield fed[0]
+
+
+if __name__ == "__main__":
+    write_gguf(*sys.argv[1:])

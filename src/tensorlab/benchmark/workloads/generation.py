@@ -1,0 +1,101 @@
+"""Decoding and prefill of a real model, beside llama.cpp at the nearest precision."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+import tensorlab as tl
+from tensorlab.benchmark import peers
+from tensorlab.benchmark.llama_cpp import LlamaCpp
+from tensorlab.benchmark.workload import Contender, Settings, Trial, Work, Workload
+from tensorlab.models.pretrained import from_pretrained
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_IMPORTS = ("huggingface_hub", "tokenizers")
+_COMPARED = 8  # tokens
+
+
+class _Precision(NamedTuple):
+    dtype: str
+    quantize: str | None
+    ggml: str
+
+
+_PRECISIONS = {
+    "float32": _Precision("float32", None, "F32"),
+    "bfloat16": _Precision("bfloat16", None, "BF16"),
+    "int8": _Precision("bfloat16", "int8", "Q8_0"),
+    "nf4": _Precision("bfloat16", "nf4", "Q4_0"),
+}
+
+
+def _trial(
+    settings: Settings, stream: Callable[[list[int], int], Iterator[int]], nbytes: int
+) -> Trial:
+    """Times the prompt and its first token if no more are wanted, and else only those after it."""
+    length, count = settings.sizes["prompt"], settings.sizes.get("tokens", 0)
+    # Text whose continuation is so plain that every precision must agree on it.
+    text = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, " * length
+    prompt = tl.models.Tokenizer(MODEL).encode(text)[:length]
+
+    def run() -> tuple[list[int], float]:
+        start = time.perf_counter()
+        tokens = stream(prompt, count + 1)
+        first = next(tokens)
+        start = time.perf_counter() if count else start
+        return [first, *tokens], time.perf_counter() - start
+
+    return Trial(
+        run,
+        read=lambda result: np.array(result[0][:_COMPARED], np.float64),
+        seconds=lambda result: result[1],
+        work=Work(tokens=count, bytes_read=count * nbytes) if count else Work(tokens=length),
+    )
+
+
+def _tensorlab(settings: Settings, precision: _Precision) -> Trial:
+    model = from_pretrained(MODEL, dtype=precision.dtype, quantize=precision.quantize)
+    weights = {x._buffer: x.nbytes for x in model.state_dict().values()}  # a tied one counts once
+
+    def stream(prompt: list[int], count: int) -> Iterator[int]:
+        return model.stream(prompt, max_new_tokens=count, stop_at_eos=False)
+
+    return _trial(settings, stream, sum(weights.values()))
+
+
+def _llama_cpp(settings: Settings, precision: _Precision) -> Trial:
+    peers.require_cpu(settings)
+    tokens = sum(settings.sizes.values()) + 1
+    model = LlamaCpp(MODEL, precision.ggml, tokens=tokens, threads=settings.threads)
+    return _trial(settings, model.stream, model.nbytes)
+
+
+def _workload(job: str, summary: str, sizes: dict[str, int], name: str) -> Workload:
+    precision = _PRECISIONS[name]
+    ours, theirs = (partial(setup, precision=precision) for setup in (_tensorlab, _llama_cpp))
+    return Workload(
+        name=f"{job}-{name}",
+        summary=f"SmolLM2-135M, {summary}",
+        contenders=(
+            Contender("tensorlab", ours, (*_IMPORTS, *peers.TENSORLAB_COMPILED)),
+            Contender(f"llama.cpp {precision.ggml}", theirs, (*_IMPORTS, "llama_cpp", "gguf")),
+        ),
+        sizes=sizes,
+        precision=name,
+        tolerance=0,
+    )
+
+
+WORKLOADS = [
+    _workload(*job, name)
+    for job in (
+        ("decode", "greedy tokens after a short prompt", {"prompt": 8, "tokens": 64}),
+        ("prefill", "a long prompt and its first token", {"prompt": 512}),
+    )
+    for name in _PRECISIONS
+]
