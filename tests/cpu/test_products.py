@@ -1,0 +1,69 @@
+"""Products large enough to fill the packed blocks, on many thread counts."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import tensorlab as tl
+
+# m, k, n: several blocks each way, then tall, wide and deep ones with ragged edges.
+SHAPES = [(517, 1031, 523), (2503, 300, 70), (7, 130, 4099), (3, 8200, 67), (50, 20001, 33)]
+
+
+def check_large_products(backend):
+    random = np.random.default_rng(0)
+    for (m, k, n), dtype in itertools.product(SHAPES, (tl.float32, tl.bfloat16)):
+        # Small whole numbers, so that every order of summation is exact.
+        a, b, bias = (random.integers(-2, 3, shape) for shape in ((m, k), (n, k), (n,)))
+        expected = (a.astype(np.float64) @ b.T.astype(np.float64) + bias).astype(dtype)
+        for flip_a, flip_b in itertools.product((False, True), repeat=2):
+            x, weight = (
+                tl.tensor(v.T if flip else v, dtype=dtype, device=backend)
+                for v, flip in ((a, flip_a), (b, flip_b))
+            )
+            x, weight = x.T if flip_a else x, weight.T if flip_b else weight
+            result = tl.linear(x, weight, tl.tensor(bias, dtype=dtype, device=backend))
+            assert np.array_equal(result.numpy(), expected), (m, k, n, dtype, flip_a, flip_b)
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+def test_large_products_are_exact(tools, threads):
+    best = next(iter(tools.native.kernel_sets().values()))
+    backend = tools.GuardedBackend(tools.native.Target(best, threads))
+    check_large_products(backend)
+    assert backend.damaged == 0
+
+
+def test_attention_gradients_do_not_depend_on_how_threads_share_a_head(tools):
+    best = next(iter(tools.native.kernel_sets().values()))
+    data = np.random.default_rng(0).standard_normal((3, 1, 700, 1, 24))
+
+    def gradients(threads):
+        backend = tools.GuardedBackend(tools.native.Target(best, threads))
+        qkv = tl.tensor(data, device=backend, requires_grad=True)
+        (tl.attention(*qkv, mask="causal") ** 2).sum().backward()
+        return qkv.grad.numpy()
+
+    shared = gradients(7)
+    np.testing.assert_allclose(shared, gradients(1), rtol=0, atol=2e-5)
+    assert np.array_equal(shared, gradients(7))
+
+
+def test_a_training_step_runs_no_numpy_kernel(tools):
+    class Strict(tools.backend.CpuBackend):
+        def plan(self, request):
+            kernel = super().plan(request)
+            assert tools.native.prepared_of(kernel), request
+            return kernel
+
+    backend = Strict()
+    config = tl.models.GPTConfig(vocab_size=50, context=9, layers=1, heads=2, dim=16, dropout=0.1)
+    model = tl.models.GPT(config, device=backend)
+    optimizer = tl.optim.AdamW(model.parameters(), max_grad_norm=1.0)
+    ids = tl.randint(0, 50, (2, 9), device=backend)
+    before = model.wte.weight.numpy()
+    tl.cross_entropy(model(ids), ids).backward()
+    optimizer.step()
+    assert not np.array_equal(model.wte.weight.numpy(), before)
+    assert backend.stats().vendor_gemm_launches == 0
