@@ -18,6 +18,7 @@ import numpy as np
 from tensorlab.benchmark.workload import Contender, Settings, Work, Workload
 from tensorlab.benchmark.workloads.limits import FMA, LIMITS, READ
 
+_WORKER = ["-P", "-m", "tensorlab.benchmark.worker"]
 _THREAD_VARIABLES = (
     "TENSORLAB_NUM_THREADS",
     "OMP_NUM_THREADS",
@@ -83,7 +84,7 @@ class _Process:
         environment |= {"JAX_PLATFORMS": "cpu", "TENSORLAB_BACKEND": settings.backend}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-m", "tensorlab.benchmark.worker"],
+            [sys.executable, *_WORKER],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import fnmatch
 import json
-import os
-import platform
 from dataclasses import asdict
 from importlib import metadata
 from typing import TYPE_CHECKING, Annotated
@@ -39,6 +37,7 @@ def command(
     """Time tensorlab beside PyTorch, JAX and the limits of this machine."""
     from rich.console import Console
 
+    from tensorlab.backends.cpu.machine import processor_name, usable_cores
     from tensorlab.benchmark.runner import run_workload
     from tensorlab.benchmark.table import format_report
     from tensorlab.benchmark.workload import Settings, all_workloads
@@ -57,11 +56,11 @@ def command(
     device = tl.create_backend(backend, strict=True)
     # `requested` keeps a device index, but may also be `auto` or a list.
     name = device.requested if device.requested.startswith(f"{device.name}:") else device.name
-    name, threads = name.partition(",")[0], threads or _default_threads()
+    name, threads = name.partition(",")[0], threads or usable_cores()
     machine = {
         "backend": name,
         "device": device.device_name,
-        "cpu": _processor_name(),
+        "cpu": processor_name(),
         "threads": threads,
         "versions": _versions(),
     }
@@ -104,16 +103,6 @@ def _contenders(only: str, jobs: list[Workload]) -> set[str]:
         found = fnmatch.filter(known, pattern)
         wanted.update(found or [checks.choice("bench", "contender", pattern, known)])
     return wanted
-
-
-def _default_threads() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _processor_name() -> str:
-    from tensorlab.backends.cpu import backend
-
-    return str(getattr(backend, "processor_name", platform.machine)())
 
 
 def _versions() -> dict[str, str]:

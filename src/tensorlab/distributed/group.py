@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from tensorlab.backends.base import Backend
+from tensorlab.backends.cpu.machine import usable_cores
 from tensorlab.backends.registry import get_backend, shared_backend
 from tensorlab.core import checks, dtypes
 from tensorlab.core.errors import BackendUnavailableError, InvalidValueError, ShapeError
@@ -33,9 +34,8 @@ def init() -> Group:
     """
     world = open_world()
     if world is not None:
-        affinity = getattr(os, "sched_getaffinity", None)
-        cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        os.environ.setdefault("TENSORLAB_NUM_THREADS", str(max(cores // world.core_sharers, 1)))
+        share = max(usable_cores() // world.core_sharers, 1)
+        os.environ.setdefault("TENSORLAB_NUM_THREADS", str(share))
     return Group(world)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorlab.core import dtypes
 from tensorlab.core.dtypes import Array
-from tensorlab.core.errors import DTypeError, FormatError
+from tensorlab.core.errors import DTypeError, FormatError, UnsupportedError
 from tensorlab.engine.tensor import Tensor
 from tensorlab.io.atomic import PathLike
 from tensorlab.io.safetensors import Reader, save
@@ -74,7 +74,11 @@ class Checkpoint:
 
     def __init__(self, path: PathLike) -> None:
         self.path = os.fspath(path)
-        with Reader(path) as reader:
+        try:
+            reader = Reader(path)
+        except UnsupportedError as error:  # no checkpoint of ours has such a dtype
+            raise FormatError(f"{error}; it is damaged, or is not a checkpoint") from None
+        with reader:
             version = reader.metadata.get(_VERSION_KEY)
             if version is None:
                 self._refuse("this is not a checkpoint; read plain tensors with tl.load")

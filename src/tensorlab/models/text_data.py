@@ -69,10 +69,11 @@ class Text:
         # Raw bits, because NumPy does not promise that its distributions stay the same.
         bits = np.random.PCG64([seed % 2**64, step]).random_raw(rows)
         starts = (bits % np.uint64(self.training_size - self.context)).tolist()
-        data = b"".join(self._read(start, self.context + 1) for start in starts)
+        data = b"".join(self.read(start, self.context + 1) for start in starts)
         return np.frombuffer(data, np.uint8).reshape(rows, -1).astype(np.int32)
 
-    def _read(self, start: int, count: int) -> bytes:
+    def read(self, start: int, count: int) -> bytes:
+        """Bytes of the cleaned text. The first `training_size` of them are to train on."""
         # Not a memory map, which would kill the process if someone shortened the file.
         self._file.seek(start)
         data = self._file.read(count)
@@ -167,7 +168,7 @@ class Text:
                 f"{self.name}: {size} bytes are too short; a context of {self.context} "
                 f"needs at least {2 * self.context + 2}"
             )
-        self.held_out = self._unseen(self._read(self.training_size, held))
+        self.held_out = self._unseen(self.read(self.training_size, held))
 
     def _unseen(self, tail: bytes) -> bytes:
         """The paragraphs of `tail` that are new. A text without blank lines has one a line."""
@@ -180,7 +181,7 @@ class Text:
         fresh = {_words(part): part for part in parts}
         rest = b""
         for start in range(0, self.training_size, _CHUNK):
-            chunk = self._read(start, min(_CHUNK, self.training_size - start))
+            chunk = self.read(start, min(_CHUNK, self.training_size - start))
             *whole, rest = boundary.split(rest[-_CHUNK:] + chunk)
             for key in fresh.keys() & map(_words, whole):
                 del fresh[key]

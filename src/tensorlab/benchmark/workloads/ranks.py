@@ -1,0 +1,70 @@
+"""Data-parallel scaling: `tensorlab train` on one rank and on two, with one thread each."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tensorlab.benchmark.workload import Contender, Settings, Trial, UnavailableError, Workload
+from tensorlab.benchmark.workloads import train
+
+_STEPS = 6  # of a sample, of which the first is not timed
+
+
+def _launcher(ranks: int) -> list[str]:
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    mpiexec = shutil.which("mpiexec", path=path)
+    if mpiexec is None:
+        raise UnavailableError("mpiexec is not installed; pip install mpi4py mpich")
+    return [mpiexec, "-n", str(ranks)]
+
+
+def _setup(ranks: int, settings: Settings) -> Trial:
+    sizes = settings.sizes
+    data = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lasts as long as `run`)
+    length = 10 * sizes["context"] + 10  # short, so that little time goes to the held-out loss
+    data.write(np.random.default_rng(0).integers(97, 123, length, np.uint8).tobytes())
+    data.flush()
+    command = [*_launcher(ranks), sys.executable, "-P", "-m", "tensorlab", "train", "--json"]
+    command += [f"--steps={_STEPS}", "--sample=0", *(f"--{k}={v}" for k, v in sizes.items())]
+    environment = os.environ | {"TENSORLAB_NUM_THREADS": "1"}
+    if sys.platform == "linux":
+        environment["HYDRA_IFACE"] = "lo"
+    latest: dict[str, Any] = {}
+
+    def run() -> dict[str, Any]:
+        output = subprocess.check_output(
+            [*command, "--data", data.name], stdin=subprocess.DEVNULL, env=environment
+        )
+        latest.update(json.loads(output))
+        return latest
+
+    return Trial(
+        run,
+        read=lambda summary: summary["final_loss"],
+        seconds=lambda summary: sizes["batch"] * sizes["context"] / summary["tokens_per_second"],
+        notes=lambda: {"download_bytes": latest["stats_per_step"]["device_to_host_bytes"]},
+    )
+
+
+WORKLOADS = [
+    Workload(
+        name="train-ranks",
+        summary="`train` on one MPI rank and on two, with one thread each and the same batch",
+        contenders=(
+            Contender("tensorlab-1-rank", partial(_setup, 1), ("mpi4py",), threads=1),
+            Contender("tensorlab-2-ranks", partial(_setup, 2), ("mpi4py",), threads=2),
+        ),
+        sizes={name: size for name, size in train.SIZES.items() if name != "vocabulary"},
+        work=lambda sizes: train.work({**sizes, "vocabulary": 256}),
+    )
+]
