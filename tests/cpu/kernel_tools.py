@@ -27,7 +27,6 @@ def compile_c(compiler, *arguments):
         "-Werror",
         f"-I{SOURCES}",
         *arguments,
-        "-lm",
     ]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -87,11 +87,21 @@ def test_the_kernels_are_clean_under_address_sanitizer(tools, tmp_path):
     sources = [tools.SOURCES / "module.c", tools.SOURCES / "pool.c", *tools.SOURCES.glob("isa_*.c")]
     options = ["-O1", "-fsanitize=address", "-fno-sanitize-address-use-after-scope"]
     options += ["-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
-    tools.compile_c("gcc", *options, *sources, "-o", library)
+    tools.compile_c("gcc", *options, *sources, "-lm", "-o", library)
     env = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
     done = run_python("-c", UNDER_SANITIZER, library, HERE, HERE.parent, env=env, timeout=1200)
     assert done.stdout == "clean\n", done.stderr
     assert "AddressSanitizer: use-after-poison" in done.stderr  # the planted overrun
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["x86_64-linux-gnu", "aarch64-linux-gnu"])
+def test_clang_accepts_the_sources(tools, target):
+    """It is the compiler of macOS, and a failed build would only show as a slow backend."""
+    for program in ("clang", f"{target}-gcc"):  # the second comes with the target's headers
+        require(shutil.which(program), f"{program} is not installed")
+    sources = [tools.SOURCES / "pool.c", *tools.SOURCES.glob("isa_*.c")]
+    tools.compile_c("clang", f"--target={target}", "-fsyntax-only", *sources)
 
 
 @pytest.mark.slow
@@ -100,7 +110,7 @@ def test_the_neon_kernels_conform_under_emulation(tools, tmp_path):
         require(shutil.which(program), f"{program} is not installed")
     server = tmp_path / "server"
     sources = [HERE / "remote_kernels.c", tools.SOURCES / "pool.c", tools.SOURCES / "isa_neon.c"]
-    tools.compile_c("aarch64-linux-gnu-gcc", "-O2", "-static", *sources, "-o", server)
+    tools.compile_c("aarch64-linux-gnu-gcc", "-O2", "-static", *sources, "-lm", "-o", server)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["qemu-aarch64", server], **pipes) as process:
         backend = tools.RemoteBackend(process, threads=1)
