@@ -8,6 +8,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from tensorlab.backends.base import FORKED, USE_SPAWN, Backend
 from tensorlab.backends.gpu.backend import GpuBackend
-from tensorlab.backends.gpu.dialects import OPENCL
+from tensorlab.backends.gpu.dialects import OPENCL, kernel_text
 from tensorlab.backends.gpu.driver import (
     DeviceLostError,
     Driver,
@@ -125,12 +126,19 @@ class OpenCLDriver(Driver):
         self._checked(self._cl.enqueue_copy, self._queue, out, block, src_offset=offset)
 
     def compile(self, source: Source) -> bytes:
-        program = self._built(source, source.text)
+        program = None
+        if " PoCL 3." in self._device.platform.version and source.name != "tl_custom":
+            with suppress(DeviceError):  # then the usual build decides
+                program = self._built(
+                    source, [kernel_text("pocl.cl") + source.text], "-D_OPENCL_H_"
+                )
+        if program is None:
+            program = self._built(source, [source.text])
         return bytes(self._checked(program.get_info, self._cl.program_info.BINARIES)[0])
 
     def load(self, source: Source, binary: bytes) -> Function:
         cl, queue, threads = self._cl, self._queue, source.threads
-        program = self._built(source, [self._device], [binary])
+        program = self._built(source, [[self._device], [binary]])
         kernel = self._checked(cl.Kernel, program, source.name)
         kernel.set_arg_types([_ARGUMENT_TYPES[letter] for letter in source.signature])
         info = cl.kernel_work_group_info
@@ -183,10 +191,10 @@ class OpenCLDriver(Driver):
             if earlier is not None:
                 earlier.wait()
 
-    def _built(self, source: Source, *content: Any) -> Any:
+    def _built(self, source: Source, content: Sequence[Any], *options: str) -> Any:
         try:
             with warnings.catch_warnings(action="ignore", category=self._cl.CompilerWarning):
-                return self._cl.Program(self._context, *content).build(self._options)
+                return self._cl.Program(self._context, *content).build([*self._options, *options])
         except self._cl.Error as error:
             failure = _translated(error)
             if type(failure) is DeviceError:

@@ -1,0 +1,185 @@
+"""Small calls that between them take every path of every GPU kernel.
+
+The planners' thresholds are lowered, so that an emulator can afford the paths of large tensors.
+Run as a program, it checks them all on `opencl` and prints the kernels that were built.
+"""
+
+import contextlib
+import json
+from unittest import mock
+
+import numpy as np
+
+import tensorlab as tl
+from tensorlab.backends.gpu.planning import attention, indexing, products, reductions
+
+STOPS = {}
+
+
+def stop(function):
+    STOPS[function.__name__] = function
+    return function
+
+
+def normal(*shape, grad=False, dtype=tl.float32):
+    values = np.random.default_rng(shape).standard_normal(shape)
+    return tl.tensor(values, dtype=dtype, requires_grad=grad)
+
+
+def whole(high, *shape):
+    return tl.tensor(np.random.default_rng(shape).integers(-high, high, shape))
+
+
+def with_gradients(y, *inputs):
+    y.backward(normal(*y.shape, dtype=y.dtype))
+    return [y, *(x.grad for x in inputs)]
+
+
+@stop
+def elementwise():
+    x, halves = normal(5, 12), normal(3, 2, 2, 2, 7, dtype=tl.float16)
+    flipped = tl.permute_dims(halves, (4, 3, 2, 1, 0)).astype(tl.bfloat16)
+    return [x * x[0], x[:, 1:] * x[:, :-1], x.T * x.T[:, :1], flipped]
+
+
+@stop
+def reduce():
+    x = normal(300, 9)
+    return [x.sum(), x.sum(0), x.sum(1), x.T.sum(1), x.max(0)]
+
+
+@stop
+def arg_reduce():
+    x = whole(20, 300, 9).astype(tl.float32)  # many ties
+    return [x.argmax(), x.argmin(0), x.argmax(1)]
+
+
+@stop
+def scan():
+    return [normal(4200).cumsum(0), normal(600, 8).cumsum(0), normal(3, 70).cumsum(1)]
+
+
+@stop
+def sort():
+    return [tl.argsort(whole(50, 1100), descending=True), tl.argsort(whole(3, 9, 11))]
+
+
+@stop
+def gather_and_scatter():
+    x, few, many = normal(6, 7), whole(6, 5), whole(6, 60)
+    results = [x[many], tl.take_along_axis(x, whole(7, 6, 3), 1)]
+    for indices in (few, many):
+        written, values = x.copy(), normal(len(indices), 7)
+        written[indices] = values
+        results += [written, tl.scatter_add(x, indices, values)]
+    return [*results, tl.scatter_add(x, whole(6, 45, 7), normal(45, 7))]
+
+
+@stop
+def tiled_products():
+    a, b = normal(66, 19), normal(19, 67)
+    batched = normal(2, 17, 10).mT @ normal(2, 9, 17).mT
+    return [a @ b, batched, tl.linear(a[:10], b.T[:12], normal(12))]
+
+
+@stop
+def thin_products():
+    a, b = normal(6, 70), normal(70, 18)
+    return [a @ b, a @ normal(18, 70).T, b.T @ a.T]
+
+
+@stop
+def quantized():
+    results = []
+    for scheme in ("nf4", "int8"):
+        weight = tl.quantize(normal(18, 70), scheme)
+        results += [tl.linear(normal(rows, 70), weight) for rows in (1, 9)] + [weight.dequantize()]
+    return results
+
+
+@stop
+def softmax():
+    long, short = normal(2, 1030, grad=True), normal(70, 3, grad=True)
+    return with_gradients(tl.softmax(long), long) + with_gradients(tl.log_softmax(short), short)
+
+
+@stop
+def cross_entropy():
+    logits, targets = normal(5, 150, grad=True), tl.tensor([0, 149, -100, 7, 7])
+    return with_gradients(tl.cross_entropy(logits, targets, reduction="none"), logits)
+
+
+@stop
+def norms():
+    x, y = normal(140, 9, grad=True), normal(2, 300, grad=True)
+    weight, bias = normal(9, grad=True), (normal(9) + 1).detach()
+    bias.requires_grad = True
+    centered = with_gradients(tl.layer_norm(x, weight, bias), x, weight, bias)
+    return centered + with_gradients(tl.rms_norm(y), y)
+
+
+@stop
+def tiled_attention():
+    q, k, v = (normal(1, 66, 1, 5 + extra)[..., :5].copy() for extra in range(3))
+    q.requires_grad = k.requires_grad = v.requires_grad = True
+    return with_gradients(tl.attention(q, k, v, mask="causal", window=3), q, k, v)
+
+
+@stop
+def masked_attention_with_wide_heads():
+    q, k, bias = normal(1, 5, 2, 70, grad=True), normal(1, 6, 1, 70, grad=True), normal(5, 6)
+    bias.requires_grad = True
+    y = tl.attention(q, k, k, mask="general", keep=whole(2, 5, 6) != 0, bias=bias)
+    return with_gradients(y, q, k, bias)
+
+
+@stop
+def block_sparse_attention():
+    q, k = normal(1, 9, 1, 4), normal(1, 9, 1, 5)[..., 1:]
+    return [tl.moba_attention(q, k, k, chunk_size=2, top_k=1)]
+
+
+@stop
+def decoding():
+    q, k = normal(1, 1, 1, 6), normal(1, 600, 1, 6)
+    return [tl.attention(q, k, k, mask="padding", kv_lengths=[590]), tl.attention(q, q, q)]
+
+
+@stop
+def optimizer():
+    parameters = [tl.nn.Parameter(normal(size)) for size in (*range(1, 14), 8200)]
+    for parameter in parameters:
+        parameter.grad = normal(parameter.size, 2)[:, 0].copy()
+    tl.optim.AdamW(parameters, lr=0.1, max_grad_norm=1.0).step()
+    return parameters
+
+
+@contextlib.contextmanager
+def low_thresholds():
+    with (
+        mock.patch.multiple(reductions, _SHORT_RUN=4),
+        mock.patch.multiple(indexing, _BLOCK=4, _MANY_PICKS=40),
+        mock.patch.multiple(products, _MANY_TILES=4),
+        mock.patch.multiple(attention, _BUSY=2),
+    ):
+        yield
+
+
+def check(name, backend):
+    """Hold one stop on `backend`, which must not have planned it yet, to NumPy's results."""
+    with tl.use_backend("numpy"):
+        expected = [y.numpy() for y in STOPS[name]()]
+    with tl.use_backend(backend), low_thresholds():
+        actual = [y.numpy() for y in STOPS[name]()]
+    for position, (y, wanted) in enumerate(zip(actual, expected, strict=True)):
+        y, wanted = y.astype(np.float64), wanted.astype(np.float64)
+        limit = 1e-5 * np.abs(wanted).max()
+        np.testing.assert_allclose(y, wanted, rtol=0, atol=limit, err_msg=f"{name}, {position}")
+
+
+if __name__ == "__main__":
+    device = tl.create_backend("opencl", strict=True)
+    for name in STOPS:
+        check(name, device)
+    kernels = sorted({source.name for source in device._by_source})
+    print(json.dumps({"device": device.device_name, "kernels": kernels}))
