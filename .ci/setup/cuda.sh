@@ -1,0 +1,5 @@
+# CuPy and NVRTC, in a folder of their own: in the venv, every `auto` start-up would import CuPy.
+apt_install g++ binutils
+export TENSORLAB_TEST_CUPY_CUDA="$CI_DIR/cupy-cuda"
+pip install -q --no-compile --no-deps --target "$TENSORLAB_TEST_CUPY_CUDA" \
+    "cupy-cuda13x==14.2.*" "cuda-pathfinder==1.*" "nvidia-cuda-nvrtc==13.5.*"
