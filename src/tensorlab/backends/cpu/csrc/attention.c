@@ -4,7 +4,7 @@
 // which is all that block-sparse attention needs.
 
 #define GROUP 256     // queries that share each loaded tile of keys
-#define KEY_TILE 96
+#define KEY_TILE 48  // scores and their gradients then share the first-level cache
 #define MAX_HEAD 256
 
 enum { AT_Q, AT_K, AT_V, AT_SPANS, AT_KEEP, AT_BIAS, AT_CHOSEN, AT_OUT, AT_LSE };

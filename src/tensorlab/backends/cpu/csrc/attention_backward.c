@@ -78,6 +78,8 @@ static void backward_group(const Call *call, const Group *g, void *state) {
     for (i64 key = all.start; key < all.end; key += KEY_TILE) {
         const i64 end = smaller(key + KEY_TILE, all.end);
         next_keys(&keys, key, end, all.end, width);
+        want_runs(&keys.ahead, (char *)(b->dk + end * padded), 2, (b->dv - b->dk) * sizeof(float),
+                  smaller(KEY_TILE, all.end - end) * padded * sizeof(float));
         for (i64 first = 0; first < g->count; first += TILE_COLS) {
             Pair pair = pair_of(g, first);
             if (!fit_pair(call, &pair, reach[first / TILE_COLS], key, end)) continue;
