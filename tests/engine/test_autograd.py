@@ -146,7 +146,7 @@ def test_other_writes_that_would_lose_a_gradient_raise():
         lambda: plain.__iadd__(x),
         lambda: plain.__setitem__(0, x[0]),
     ):
-        with pytest.raises(tl.AutogradError, match="tl.where"):
+        with pytest.raises(tl.AutogradError, match=r"tl\.where"):
             write()
     with tl.no_grad():
         x -= 1

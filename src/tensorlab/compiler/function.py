@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
@@ -20,12 +19,12 @@ from tensorlab.compiler.arguments import Arguments, Substitution
 from tensorlab.compiler.capture import Capture
 from tensorlab.compiler.recording import Recording, obstacle
 from tensorlab.compiler.results import Results
+from tensorlab.compiler.variables import mentions_matrix, variable_guards
 from tensorlab.core import checks
 from tensorlab.core.callers import user_stack_level
 from tensorlab.core.errors import DTypeError, OutOfMemoryError
 from tensorlab.engine import origins
 from tensorlab.engine.state import changed, state
-from tensorlab.matrix import Matrix
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -88,13 +87,17 @@ class CompiledFunction(Generic[_P, _R]):
                     recordings[0].release()
                     recordings.remove(recording)
                     recordings.insert(0, recording)
+                self._wasted, is_prepared = 0, False
                 try:
                     recording.prepare(arguments, memory)
-                except OutOfMemoryError:  # an eager call holds less at once
-                    recording.release()
-                    return False, None
-                self._wasted = 0
-                return True, recording.replay(arguments, memory)
+                    is_prepared = True
+                    return True, recording.replay(arguments, memory)
+                except BaseException as error:
+                    recording.abandon()
+                    if is_prepared or not isinstance(error, OutOfMemoryError):
+                        raise
+                recording.release()  # an eager call holds less at once
+                return False, None
         if self._failed.count(key) >= _ATTEMPTS:
             return False, None
         return True, self._capture(arguments, args, kwargs)
@@ -104,7 +107,9 @@ class CompiledFunction(Generic[_P, _R]):
         for recording in self._recordings[:1]:
             recording.release()
         capture = Capture(arguments.tensors)
-        uses_matrix = arguments.has_matrix or _mentions_matrix(self._function)
+        capture.guards += variable_guards(self._function)
+        # An integer gets a stand-in only where it may be a cache position.
+        uses_matrix = arguments.has_matrix or mentions_matrix(self._function)
         substitution = Substitution(capture, capture.stand_ins, watch_integers=uses_matrix)
         args, kwargs = substitution.apply((args, kwargs))
         try:
@@ -140,21 +145,6 @@ class CompiledFunction(Generic[_P, _R]):
 def _default_backend() -> Any:
     """Where new tensors would go, found without opening a device."""
     return registry._override.backend or registry._default
-
-
-def _mentions_matrix(function: Any) -> bool:
-    """Whether an integer argument may be a cache position. Other functions get plain integers."""
-    function = getattr(function, "func", function)
-    reached = [getattr(function, "__self__", function)]
-    with contextlib.suppress(TypeError, ValueError):
-        variables = inspect.getclosurevars(function)
-        if "cached_self_attention" in function.__code__.co_names:
-            return True
-        reached += [*variables.nonlocals.values(), *variables.globals.values()]
-    for value in list(reached):
-        if not isinstance(value, (type, types.ModuleType)):
-            reached += getattr(value, "__dict__", {}).values()
-    return any(type(value) is Matrix for value in reached)
 
 
 _instances: weakref.WeakSet[CompiledFunction[..., Any]] = weakref.WeakSet()

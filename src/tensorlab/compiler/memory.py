@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tensorlab.compiler.steps import Role, Slot, Step
+from tensorlab.compiler.steps import Ref, Role, Slot, Step
 
 
 class _Shared:
@@ -31,6 +31,18 @@ class _Shared:
         return idle if idle > 0 else None
 
 
+def _overwritable(step: Step, output: Ref) -> Iterator[Slot]:
+    """Inputs of which `step` reads each element only where it writes that of `output`."""
+    name = step.op and step.op.name
+    if name not in ("elementwise", "gemm") or output.offset or not output.layout.contiguous:
+        return
+    for ref in filter(None, step.inputs[3 if name == "gemm" else 0 :]):
+        is_alike = ref.layout is output.layout and ref.offset == 0
+        uses = [other for other in step.operands() if other.slot in (ref.slot, output.slot)]
+        if is_alike and ref.slot.nbytes == output.slot.nbytes and len(uses) == 2:
+            yield ref.slot
+
+
 def homes(steps: Sequence[Step], scratch: dict[Step, Slot]) -> dict[Slot, Slot]:
     """For each temporary, the one whose buffer it uses, which is at least as large."""
     spans: dict[Slot, tuple[int, int]] = {}
@@ -38,6 +50,18 @@ def homes(steps: Sequence[Step], scratch: dict[Step, Slot]) -> dict[Slot, Slot]:
         slots = [ref.slot for ref in step.operands() if ref.slot.role is Role.TEMPORARY]
         for slot in [*slots, scratch[step]] if step in scratch else slots:
             spans[slot] = spans.get(slot, (position,))[0], position
+
+    # A result that begins where an operand ends is written over it, and takes on its span.
+    heirs: dict[Slot, Slot] = {}
+    for position, step in enumerate(steps):
+        for output in step.writes():
+            if output.slot in spans and spans[output.slot][0] == position:
+                for slot in _overwritable(step, output):
+                    first = heirs.get(slot, slot)
+                    if first in spans and spans[first][1] == position < spans[output.slot][1]:
+                        spans[first] = spans[first][0], spans.pop(output.slot)[1]
+                        heirs[output.slot] = first
+                        break
 
     buffers: list[_Shared] = []
     result = {}
@@ -53,4 +77,4 @@ def homes(steps: Sequence[Step], scratch: dict[Step, Slot]) -> dict[Slot, Slot]:
             buffers.append(best)
         bisect.insort(best.spans, spans[slot])
         result[slot] = best.slot
-    return result
+    return result | {slot: result[first] for slot, first in heirs.items()}

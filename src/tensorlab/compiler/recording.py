@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import weakref
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +16,10 @@ from tensorlab.compiler.capture import Capture
 from tensorlab.compiler.fusion import fused
 from tensorlab.compiler.results import Place, Results, found
 from tensorlab.compiler.schedule import Schedule
-from tensorlab.compiler.steps import Ref, Role, Slot, Step, without_dead_work
+from tensorlab.compiler.steps import Memory, Ref, Role, Slot, Step, without_dead_work
 from tensorlab.core.errors import OutOfMemoryError
 from tensorlab.engine.capturing import Watched, add_dependent
-from tensorlab.engine.tensor import Tensor
-
-Memory = dict[Slot, tuple[Buffer, int]]  # each slot's buffer, and how far offsets have moved
+from tensorlab.engine.tensor import Tensor, view
 
 
 def obstacle(capture: Capture) -> str | None:
@@ -71,17 +69,22 @@ class Recording:
         steps = without_dead_work(fused(self._backend, steps))
         self._schedule = Schedule(self._backend, steps)
         self._constants = constants
-        self._held = {s: ref for s, ref in capture.buffers.items() if s.role is Role.HELD}
-        self._inputs = [s for s in capture.buffers if s.role is Role.INPUT]
-        self._fresh = [s for s in capture.buffers if s.role is Role.RESULT]
+        held, self._inputs, results_slots = (
+            [slot for slot in capture.buffers if slot.role is role]
+            for role in (Role.HELD, Role.INPUT, Role.RESULT)
+        )
+        for number, slot in enumerate([*held, *self._inputs, *results_slots]):
+            slot.number = number
+        renewed = {ref.slot for _, ref in results.renewed}
+        self._fresh = [slot for slot in results_slots if slot not in renewed]
+        self._held = [capture.buffers[slot] for slot in held]
+        self._unbound = [None] * (len(self._inputs) + len(results_slots))
         written = {ref.slot for step in steps for ref in step.writes()}
-        self._written = [s for s in (*self._held, *self._inputs) if s in written]
-        self._memory_ids = {id(ref()) for ref in self._held.values()}
-        for slot, ref in [
-            *self._held.items(),
-            *((s, weakref.ref(b)) for s, b in constants.items()),
-        ]:
-            self._schedule.bind(slot, ref())  # type: ignore[arg-type]
+        self._written = [slot.number for slot in (*held, *self._inputs) if slot in written]
+        buffers: dict[Slot, Any] = {slot: capture.buffers[slot]() for slot in held}
+        self._memory_ids = set(map(id, buffers.values()))
+        for slot, buffer in (buffers | constants).items():
+            self._schedule.bind(slot, buffer)
         with contextlib.suppress(OutOfMemoryError):  # the call itself has succeeded
             self._schedule.acquire()
         add_dependent(self)
@@ -122,13 +125,10 @@ class Recording:
                 if (value != old) if name is None else getattr(value, name) != getattr(old, name):
                     return None
             watched._cell[0] = value
-        memory: Memory = {}
-        for slot, ref in self._held.items():
-            buffer = ref()
-            if buffer is None:
-                self.is_stale = True
-                return None
-            memory[slot] = buffer, 0
+        buffers = [ref() for ref in self._held]
+        self.is_stale |= not all(buffers)
+        buffers += self._unbound
+        memory = Memory(buffers, [0] * len(buffers))
         tensors = arguments.tensors
         if self.is_stale or (self._pattern and self._pattern != _same_object(tensors)):
             return None
@@ -144,44 +144,81 @@ class Recording:
                 return None
             if before is not None and not _bind(memory, gradient, before):
                 return None
-        inputs = {id(memory[slot][0]) for slot in self._inputs}
+        inputs = {id(buffers[slot.number]) for slot in self._inputs}
         if len(inputs) < len(self._inputs) or not inputs.isdisjoint(self._memory_ids):
             return None  # memory is shared that was not when the call was captured
         return memory if all(guard() == value for guard, value in self._guards) else None
 
     def prepare(self, arguments: Arguments, memory: Memory) -> None:
         """Allocate what a replay needs. If this fails, the call can still be made eagerly."""
+        (buffers, shifts), schedule, backend = memory, self._schedule, self._backend
+        for buffer in buffers:
+            if buffer is not None and buffer.deferred is not None:
+                buffer.flush()
         for owner in self._results.cleared:
             found(owner, arguments.tensors)._grad = None
-        for buffer, _ in memory.values():
-            if buffer.deferred is not None:
-                buffer.flush()
-        schedule, allocate = self._schedule, self._backend._allocate
         schedule.acquire()
         for slot in self._inputs:
-            schedule.bind(slot, *memory[slot])
+            schedule.bind(slot, buffers[slot.number], shifts[slot.number])
         for slot in self._fresh:
-            buffer = allocate(slot.nbytes)
-            memory[slot] = buffer, 0
-            schedule.bind(slot, buffer)
+            buffers[slot.number] = backend._allocate(slot.nbytes)
+            schedule.bind(slot, buffers[slot.number])
+        for leaf, (slot, layout, _) in self._results.renewed:
+            # The last gradient is overwritten if nothing else can see it, which saves allocating.
+            if not (
+                _sole_owners(leaf) == _SOLE_OWNERS
+                and (old := leaf._grad._buffer).nbytes == slot.nbytes
+                and old.backend is backend
+                and old.deferred is None
+                and leaf._grad._layout is layout
+                and leaf._grad._offset == 0
+                and not leaf._grad._tracked
+            ):
+                old = leaf._grad = None
+                leaf._grad = view(backend._allocate(slot.nbytes), layout, 0)
+            schedule.bind(slot, leaf._grad._buffer)
+
+    def abandon(self) -> None:
+        """Undo `prepare` for a replay that has failed."""
+        for leaf, _ in self._results.renewed:
+            leaf._grad = None
 
     def replay(self, arguments: Arguments, memory: Memory) -> Any:
         numbers: list[Any] = []
         for function in self._functions:
             numbers += function() or ()
-        for slot in self._written:
-            memory[slot][0].version += 1
+        buffers = memory.buffers
+        for number in self._written:
+            buffers[number].version += 1
         self._schedule.run(numbers)
         for owner, name, value in self._assigned:
             setattr(found(owner, arguments.tensors), name, value)
         return self._results.build(arguments.tensors, memory, numbers)
 
 
+def _sole_owners(leaf: Any) -> tuple[int, int] | None:
+    """The reference counts of a leaf's gradient and of its buffer."""
+    if type(leaf._grad) is not Tensor:
+        return None
+    return sys.getrefcount(leaf._grad), sys.getrefcount(leaf._grad._buffer)
+
+
+def _probe() -> Any:
+    leaf = view(None, None, 0)  # type: ignore[arg-type]
+    leaf._grad = view(object(), None, 0)  # type: ignore[arg-type]
+    return leaf
+
+
+_SOLE_OWNERS = _sole_owners(_probe())  # the counts differ between Python versions
+
+
 def _bind(memory: Memory, x: Tensor, expected: Ref) -> bool:
     """Let `x` take the place of `expected`, if that fits what else lies in its slot."""
-    slot, layout, offset = expected
-    wanted = x._buffer, x._offset - offset
-    return x._layout is layout and memory.setdefault(slot, wanted) == wanted
+    (buffers, shifts), (slot, layout, offset) = memory, expected
+    if buffers[slot.number] is None:
+        buffers[slot.number], shifts[slot.number] = x._buffer, x._offset - offset
+    fits = buffers[slot.number] is x._buffer and shifts[slot.number] == x._offset - offset
+    return fits and x._layout is layout
 
 
 def _is_made(capture: Capture, x: Tensor) -> bool:

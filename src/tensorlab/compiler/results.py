@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorlab.compiler import trees
 from tensorlab.compiler.capture import Capture
-from tensorlab.compiler.steps import Ref, Role, Slot, Varying
+from tensorlab.compiler.steps import Memory, Ref, Role, Varying
 from tensorlab.engine import autograd
 from tensorlab.engine.autograd import Node, Rule
 from tensorlab.engine.capturing import Watched, plain
 from tensorlab.engine.dispatch import Op
 from tensorlab.engine.state import changed, state
-from tensorlab.engine.tensor import Tensor, view
+from tensorlab.engine.tensor import Tensor
 from tensorlab.matrix import Matrix
 
 
@@ -57,6 +58,7 @@ class Results:
         self._places = {id(x): n for n, x in enumerate(capture.stand_ins)}
         self._sources = {id(x._source): n for n, x in enumerate(capture.stand_ins) if x._source}
         self._made: list[_Made] = []
+        self._mentions: Counter[Any] = Counter()  # of each place and each slot
         self._nodes: list[_Node] = []
         self._numbers: dict[Node, int] = {}
         self._waiting: list[Node] = []
@@ -73,6 +75,9 @@ class Results:
                 self._add_gradient(leaf, gradient.read, gradient.before)
         self._add_nodes()
         self._order = sorted(range(len(self._nodes)), key=lambda n: self._nodes[n].original.order)
+        self._is_linked = any(made.tracked for made in self._made)
+        #: Those of `cleared` whose new gradient is all of a buffer that nothing else shares.
+        self.renewed = self._take_renewed()
         del self._capture, self._places, self._sources, self._numbers
 
     def _described(self, leaf: Any) -> Any:
@@ -87,6 +92,7 @@ class Results:
         ref = self._capture.ref(x)
         if ref.slot.role is Role.TEMPORARY:
             ref.slot.role = Role.RESULT
+        self._mentions[ref.slot] += 1
         return ref
 
     def _tensor(self, x: Tensor) -> Place | Tensor:
@@ -97,6 +103,7 @@ class Results:
                 return x
             self._places[id(x)] = self._count + len(self._made)
             self._made.append(_Made(ref, x._tracked, self._edge(x._source)))
+        self._mentions[self._places[id(x)]] += 1
         return Place(self._places[id(x)])
 
     def _edge(self, edge: Any) -> Any:
@@ -145,15 +152,27 @@ class Results:
         elif self._capture.ref(after) != before:
             self._gradients.append((owner, self._tensor(after)))
 
-    def build(
-        self, arguments: Sequence[Tensor], memory: dict[Slot, Any], numbers: Sequence[Any]
-    ) -> Any:
-        """Set the gradients and return the result. `memory` has each slot's buffer and shift."""
-        tensors = list(arguments)
-        for (slot, layout, offset), _, _ in self._made:
-            buffer, shift = memory[slot]
-            tensors.append(view(buffer, layout, offset + shift))
-        if self._nodes or any(made.tracked for made in self._made):
+    def _take_renewed(self) -> list[tuple[Any, Ref]]:
+        """Take the plain gradients of a training step out of the general description."""
+        renewed, cleared = [], set(map(id, self.cleared))
+        for entry in reversed(self._gradients.copy()):
+            leaf, place = entry
+            if id(leaf) not in cleared or type(leaf) is Place or type(place) is not Place:
+                continue
+            if place.number != self._count + len(self._made) - 1:  # others keep their numbers
+                continue
+            ref, tracked, _ = self._made[-1]
+            is_alone = self._mentions[ref.slot] == self._mentions[place.number] == 1
+            if is_alone and not tracked and ref.slot.role is Role.RESULT and ref.offset == 0:
+                renewed.append((leaf, self._made.pop().ref))
+                self._gradients = [other for other in self._gradients if other is not entry]
+                self.cleared = [other for other in self.cleared if other is not leaf]
+        return renewed
+
+    def build(self, arguments: Sequence[Tensor], memory: Memory, numbers: Sequence[Any]) -> Any:
+        """Set the gradients, except those `renewed`, and return the result."""
+        tensors = [*arguments, *[made.ref.tensor(memory) for made in self._made]]
+        if self._is_linked:
             self._link(tensors, memory, numbers)
         for owner, gradient in self._gradients:
             found(owner, tensors)._grad = found(gradient, tensors)
@@ -161,7 +180,7 @@ class Results:
             return found(self._tree, tensors)
         return trees.mapped(lambda leaf: found(leaf, tensors), self._tree)
 
-    def _link(self, tensors: list[Tensor], memory: dict[Slot, Any], numbers: Sequence[Any]) -> None:
+    def _link(self, tensors: list[Tensor], memory: Memory, numbers: Sequence[Any]) -> None:
         nodes = [_like(template.original) for template in self._nodes]
 
         def linked(edge: Any) -> Any:
@@ -185,10 +204,8 @@ class Results:
             for item in saved:
                 value, version = None, 0
                 if item is not None:
-                    (slot, layout, offset), is_intact = item
-                    buffer, shift = memory[slot]
-                    value = view(buffer, layout, offset + shift)
-                    version = buffer.version if is_intact else -1
+                    value = item[0].tensor(memory)
+                    version = value._buffer.version if item[1] else -1
                 node.saved.append(value)
                 node.versions.append(version)
 

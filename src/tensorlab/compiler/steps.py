@@ -12,6 +12,7 @@ from tensorlab.backends.kernels import Indexing, Kernel
 from tensorlab.core.layout import Layout
 from tensorlab.engine.dispatch import Op
 from tensorlab.engine.origins import Origin
+from tensorlab.engine.tensor import Tensor, view
 
 
 class Role(enum.Enum):
@@ -27,11 +28,20 @@ class Role(enum.Enum):
 class Slot:
     """What stands for one buffer of the captured call."""
 
-    __slots__ = ("nbytes", "role")
+    __slots__ = ("nbytes", "number", "role")
+
+    number: int  # its position in a replay's `Memory`, if it has one
 
     def __init__(self, role: Role, nbytes: int) -> None:
         self.role = role
         self.nbytes = nbytes
+
+
+class Memory(NamedTuple):
+    """The buffer of each slot in one replay, and how far offsets into it have moved."""
+
+    buffers: list[Any]
+    shifts: list[int]
 
 
 class Ref(NamedTuple):
@@ -40,6 +50,10 @@ class Ref(NamedTuple):
     slot: Slot
     layout: Layout
     offset: int
+
+    def tensor(self, memory: Memory) -> Tensor:
+        number = self.slot.number
+        return view(memory.buffers[number], self.layout, self.offset + memory.shifts[number])
 
 
 @dataclass(eq=False, slots=True)

@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
+import numpy as np
+
 from tensorlab.engine.state import changed, state
 
 if TYPE_CHECKING:
@@ -132,6 +134,9 @@ class Watched:
         found = getattr(self._value, name)
         self._uses.add(name if isinstance(found, (numbers.Number, str)) else None)
         return found
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
+        return np.array(plain(self), dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _same, (plain(self),)

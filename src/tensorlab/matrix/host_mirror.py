@@ -12,8 +12,8 @@ from tensorlab.core import dtypes
 from tensorlab.core.dtypes import Array
 from tensorlab.core.errors import UnsupportedError
 from tensorlab.core.layout import dense
-from tensorlab.engine.capturing import uncaptured
 from tensorlab.engine.dispatch import part_of_transfer
+from tensorlab.engine.formula import copy_into
 from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor, seen_as, view
 from tensorlab.ops.gather import SCATTER
@@ -74,16 +74,15 @@ class HostMirror:
             raise UnsupportedError("set: the matrix is too large for int32 indices; use write_f32")
         with np.errstate(over="ignore"):
             number = np.float32(value)
-        if state.capture is not None:
-            with uncaptured():
-                buffer.flush()
+        shift = row * strides[0] + col * strides[1]
+        if state.capture is not None:  # a replay has to write it too
+            copy_into(seen_as(x, dense(dtypes.float32, ()), shift), float(number))
+            return
         if not isinstance(buffer.deferred, _PendingWrites):
             buffer.deferred = _PendingWrites()
-        buffer.deferred[x._offset + row * strides[0] + col * strides[1]] = number
+        buffer.deferred[x._offset + shift] = number
         values = self._current(x)
         buffer.version += 1
         if values is not None:
             values[row, col] = number
             self._stamp = Stamp(x)
-        if state.capture is not None:  # a replay has to write it too
-            buffer.flush()

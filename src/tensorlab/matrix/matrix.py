@@ -43,7 +43,7 @@ class AttentionGradients(NamedTuple):
 class Matrix:
     """A 2-D float32 matrix on a backend. Shapes are strict: nothing broadcasts."""
 
-    __slots__ = ("_mirror", "_panels", "_tensor")
+    __slots__ = ("__weakref__", "_mirror", "_panels", "_tensor")
     __array_ufunc__ = None
 
     _tensor: Tensor | None  # None once freed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
@@ -119,10 +120,8 @@ class Optimizer(ABC):
 
     def _in_step(self, params: list[Tensor], states: list[dict[str, Any]]) -> bool:
         """Whether these are still the states of `params`, and have one step count."""
-        step, own = states[0]["step"], self.state
-        return all(
-            own.get(x) is s and s["step"] == step for x, s in zip(params, states, strict=True)
-        )
+        is_current = all(map(operator.is_, map(self.state.get, params), states))
+        return is_current and len({state["step"] for state in states}) == 1
 
     def _batches(self) -> list[tuple[_Group, str, list[Tensor]]]:
         """The parameters to update, by group and step count, with their state made ready."""
