@@ -118,6 +118,10 @@ def test_integers_beyond_64_bits_work_with_floats(backend):
     assert (tl.ones(1) * 2**70).item() == tl.full(1, 2**70, dtype=tl.float32).item() == 2.0**70
 
 
+def test_a_divisor_need_not_fit_the_integer_type(backend):
+    assert (tl.tensor([2**31], dtype=tl.uint32) / 2**32).item() == 0.5
+
+
 def test_sum_in_a_wider_type(backend):
     assert tl.full(3, 2**30).sum(dtype=tl.int64).item() == 3 * 2**30
     assert tl.full(3, 2**30).mean().item() == 2**30

@@ -26,6 +26,7 @@ CALLS = {
         ("argmin", lambda x, n: x[:0].argmin()),
         ("softmax", lambda x, n: tl.softmax(x, -3)),
         ("permute_dims", lambda x, n: tl.permute_dims(x, (0,))),
+        ("moveaxis", lambda x, n: tl.moveaxis(x, (0, 1), 0)),
         ("squeeze", lambda x, n: x.squeeze(0)),
         ("broadcast_to", lambda x, n: tl.broadcast_to(x, (3,))),
         ("concat", lambda x, n: tl.concat([x, x.T])),

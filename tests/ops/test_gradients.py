@@ -157,3 +157,14 @@ def test_a_deep_graph(backend):
         y = y + x
     y.backward()
     assert x.grad.item() == 5001
+
+
+@on_host
+def test_a_function_of_tensors_is_traced_as_it_stands(backend):
+    def function(x, low=0.2, high=0.8):
+        return (x.abs().sqrt() + x.tanh().exp().log()).clip(low, high)
+
+    x, traced = tl.linspace(-0.55, 0.45, 11), tl.elementwise(function)
+    assert_close(traced(x), function(x))
+    assert_close(traced(high=0.5, x=x), function(x, high=0.5))
+    gradcheck(traced, x)

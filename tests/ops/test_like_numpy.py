@@ -65,7 +65,12 @@ def test_sorting_and_running_sums(backend, data, shape, dtype, descending):
     values, indices = tl.topk(x, first.shape[along], along, largest=descending)
     assert_same(indices, first)
     assert_same(values, np.take_along_axis(array, first, along))
+    assert_same(tl.sort(x, None), np.sort(array, None))
     assert_same(tl.cumsum(x, along), np.cumsum(array, along))
+
+
+def some_axes(ndim, count):
+    return hnp.valid_tuple_axes(ndim, min_size=count, max_size=count)
 
 
 def rearrangement(data, shape):
@@ -75,7 +80,7 @@ def rearrangement(data, shape):
         "permute_dims": st.tuples(st.permutations(range(ndim))),
         "reshape": st.tuples(st.permutations([*shape[2:], int(np.prod(shape[:2])), 1])),
         "flip": st.tuples(axes(ndim)),
-        "expand_dims": st.tuples(axis(ndim + 1)),
+        "expand_dims": st.tuples(axis(ndim + 1) | some_axes(ndim + 2, 2)),
         "squeeze": st.just(()),
         "broadcast_to": st.just(((2, *(3 if n == 1 else n for n in shape)),)),
         "tile": st.tuples(st.lists(st.integers(1, 2), max_size=3)),
@@ -90,6 +95,7 @@ def rearrangement(data, shape):
             "pad": st.tuples(small | st.tuples(*[st.tuples(small, small)] * ndim)),
         }
     if ndim > 1:
+        choices["moveaxis"] |= st.tuples(some_axes(ndim, 2), some_axes(ndim, 2))
         choices |= dict.fromkeys(("tril", "triu"), st.tuples(st.integers(-6, 6)))
     op = data.draw(st.sampled_from(sorted(choices)))
     return op, data.draw(choices[op])

@@ -66,6 +66,28 @@ class Expr:
     def __float__(self) -> NoReturn:
         raise DTypeError("elementwise: a traced value is no number; use tl.exp, not math.exp")
 
+    # Tensor's elementwise methods, so that a function can be traced as it stands.
+
+    def abs(self) -> Expr:
+        return self.__abs__()
+
+    def exp(self) -> Expr:
+        return floating("exp", self)
+
+    def log(self) -> Expr:
+        return floating("log", self)
+
+    def sqrt(self) -> Expr:
+        return floating("sqrt", self)
+
+    def tanh(self) -> Expr:
+        return floating("tanh", self)
+
+    def clip(self, min: Value | None = None, max: Value | None = None) -> Expr:
+        # At a bound the whole gradient goes to this value, as in PyTorch.
+        x = self if min is None else where(self == min, self, maximum(self, min))
+        return x if max is None else where(x == max, x, minimum(x, max))
+
     def __neg__(self) -> Expr:
         return Expr("neg", _numeric("negative", self).dtype, (self,))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +28,29 @@ def elementwise(function: Callable[..., Any]) -> Formula:
     """
     if not callable(function):
         raise DTypeError(f"elementwise: expected a function, got {type(function).__name__}")
-    return Formula(function)
+    return _UserFormula(function)
+
+
+class _UserFormula(Formula):
+    """Takes its arguments by name too, as the function did."""
+
+    def __call__(self, *args: Any, **named: Any) -> Tensor:
+        if named:
+            bound = inspect.signature(self.function).bind(*args, **named)
+            bound.apply_defaults()
+            if bound.kwargs:
+                raise DTypeError(
+                    f"{self.__name__}: a traced function takes no keyword-only options"
+                )
+            args = bound.args
+        return self.typed(None, *args)
+
+
+class _Division(Formula):
+    """The quotient is a float, so a Python integer need not fit the tensor's type."""
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.typed(None, *[float(x) if type(x) is int else x for x in args])
 
 
 class _Comparison(Formula):
@@ -54,6 +77,8 @@ def _seen_by(value: Any, other: Any) -> Any:
 def _op(
     name: str, doc: str, function: Callable[..., Expr], kind: type[Formula] = Formula
 ) -> Formula:
+    if function.__name__ == "<lambda>":
+        function.__qualname__ = name  # for Python's own message about the number of arguments
     formula = kind(function, name)
     formula.__doc__ = doc
     FORMULAS[name] = formula
@@ -131,7 +156,7 @@ def _other_leg(x: Expr) -> Expr:
 add = _op("add", "a + b", lambda a, b: a + b)
 subtract = _op("subtract", "a - b", lambda a, b: a - b)
 multiply = _op("multiply", "a * b", lambda a, b: a * b)
-divide = _op("divide", "a / b; integers give float32.", lambda a, b: a / b)
+divide = _op("divide", "a / b; integers give float32.", lambda a, b: a / b, _Division)
 floor_divide = _op("floor_divide", "a // b; an integer over 0 gives 0.", lambda a, b: a // b)
 remainder = _op("remainder", "a % b, with the sign of b.", lambda a, b: a % b)
 maximum = _op("maximum", "The larger of a and b; NaN propagates.", expr.maximum)
@@ -199,10 +224,9 @@ _FIXED_POWERS = {
     for exponent in (2, 3, 2.0, 3.0, 0.5)
 }
 _WHERE = Formula(expr.where, "where")
-# At a bound the whole gradient goes to x, as in PyTorch.
-_AT_LEAST = Formula(lambda x, low: expr.where(x == low, x, expr.maximum(x, low)), "clip")
-_AT_MOST = Formula(lambda x, high: expr.where(x == high, x, expr.minimum(x, high)), "clip")
-_CLIP = Formula(lambda x, low, high: _AT_MOST(_AT_LEAST(x, low), high), "clip")
+_AT_LEAST = Formula(lambda x, low: expr.unify(x)[0].clip(low), "clip")
+_AT_MOST = Formula(lambda x, high: expr.unify(x)[0].clip(None, high), "clip")
+_CLIP = Formula(lambda x, low, high: expr.unify(x)[0].clip(low, high), "clip")
 
 
 @listed

@@ -17,7 +17,7 @@ from tensorlab.engine.formula import Formula, as_scalar, as_type, converted, is_
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend
 from tensorlab.ops.creation import blank, fill, filled
 from tensorlab.ops.transfer import as_array, upload
-from tensorlab.ops.views import around, broadcast_to, expanded, reshape, reshaped
+from tensorlab.ops.views import along, around, broadcast_to, expanded, reshape, reshaped
 
 
 def _infer(attrs: Indexing, x: Layout, indices: Layout) -> tuple[Layout]:
@@ -99,10 +99,7 @@ def taken(x: Tensor, indices: Tensor, axis: int, attrs: Indexing, count: int = 1
 
 def take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
     """The slices of `x` at `indices` along `axis`, or its elements if `axis` is None."""
-    check_tensor("take", "x", x)
-    if axis is None:
-        x, axis = x.flatten(), 0
-    axis, attrs = as_axis("take", axis, x.ndim), Indexing("take", wrap=True)
+    (x, axis), attrs = along("take", x, axis), Indexing("take", wrap=True)
     return taken(x, index_tensor(indices, x.device, x.shape[axis], attrs), axis, attrs)
 
 
@@ -118,10 +115,10 @@ def _with(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def take_along_axis(x: Tensor, indices: Any, axis: int = -1) -> Tensor:
+def take_along_axis(x: Tensor, indices: Any, axis: int | None = -1) -> Tensor:
     """For each position, the element of `x` along `axis` that `indices` names, as in NumPy."""
     op = "take_along_axis"
-    axis, attrs = as_axis(op, axis, check_tensor(op, "x", x).ndim), Indexing(op, wrap=True)
+    (x, axis), attrs = along(op, x, axis), Indexing(op, wrap=True)
     size = x.shape[axis]
     positions = index_tensor(indices, x.device, size, attrs)
     if positions.ndim != x.ndim:

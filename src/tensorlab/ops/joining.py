@@ -12,14 +12,14 @@ import numpy as np
 from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.dtypes import Scalar
 from tensorlab.core.errors import DTypeError, ShapeError, UnsupportedError
-from tensorlab.core.layout import ShapeLike, as_axis, as_shape, strided
+from tensorlab.core.layout import ShapeLike, as_axis, as_items, as_shape, strided
 from tensorlab.engine.autograd import record, record_all, tracking
 from tensorlab.engine.formula import Formula, Int32, copy_into
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend, seen_as
 from tensorlab.ops.creation import counting, fill
 from tensorlab.ops.elementwise import copy
 from tensorlab.ops.gather import take
-from tensorlab.ops.views import broadcast_to, expand_dims, narrowed, reshape, squeeze
+from tensorlab.ops.views import along, broadcast_to, expand_dims, narrowed, reshape, squeeze
 
 
 def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
@@ -27,7 +27,7 @@ def split(x: Tensor, indices_or_sections: int | Sequence[int], axis: int = 0) ->
     axis = as_axis("split", axis, check_tensor("split", "x", x).ndim)
     shape, length = x.shape, x.shape[axis]
     if isinstance(indices_or_sections, (Sequence, np.ndarray)):
-        cuts = [checks.whole("split", "a position", cut) for cut in indices_or_sections]
+        cuts = [checks.whole("split", "a position", cut) for cut in as_items(indices_or_sections)]
         cuts = [slice(cut).indices(length)[1] for cut in cuts]
         if cuts != sorted(cuts):
             raise ShapeError(f"split: positions {list(indices_or_sections)} must not fall")
@@ -117,9 +117,7 @@ def unstack(x: Tensor, axis: int = 0) -> list[Tensor]:
 def roll(x: Tensor, shift: int, axis: int | None = None) -> Tensor:
     """Move elements `shift` places along `axis`, or the flattened tensor, wrapping at the end."""
     shape, shift = check_tensor("roll", "x", x).shape, checks.whole("roll", "shift", shift)
-    if axis is None:
-        x, axis = x.flatten(), 0
-    axis = as_axis("roll", axis, x.ndim)
+    x, axis = along("roll", x, axis)
     head, tail = split(x, [-shift % max(x.shape[axis], 1)], axis)
     return reshape(concat([tail, head], axis), shape)
 
@@ -146,13 +144,10 @@ def pad(x: Tensor, pad_width: Any, *, constant_values: Scalar = 0) -> Tensor:
 
 def repeat(x: Tensor, repeats: int | Sequence[int], axis: int | None = None) -> Tensor:
     """Repeat each element along `axis`, or of the flattened tensor, as in NumPy."""
-    check_tensor("repeat", "x", x)
-    if axis is None:
-        x, axis = x.flatten(), 0
-    axis = as_axis("repeat", axis, x.ndim)
+    x, axis = along("repeat", x, axis)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if isinstance(repeats, (Sequence, np.ndarray)):
-        counts = [checks.size("repeat", "a count", count) for count in repeats]
+        counts = [checks.size("repeat", "a count", count) for count in np.ravel(repeats).tolist()]
         if len(counts) not in (1, length):
             raise ShapeError(f"repeat: {len(counts)} counts for an axis of size {length}")
         if len(counts) == 1:

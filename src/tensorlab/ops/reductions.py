@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.dtypes import DType
 from tensorlab.core.errors import ShapeError, UnsupportedError
-from tensorlab.core.layout import Axes, Layout, Shape, as_axes, as_axis
+from tensorlab.core.layout import Axes, Layout, Shape, as_axes
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Op
 from tensorlab.engine.formula import Formula
@@ -18,7 +18,7 @@ from tensorlab.engine.table import listed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty
 from tensorlab.ops.creation import counting, filled
 from tensorlab.ops.elementwise import astype, exp, log
-from tensorlab.ops.views import around, expanded, flip, permuted, reshape, reshaped
+from tensorlab.ops.views import along, around, expanded, flip, permuted, reshape, reshaped
 
 REDUCE = Op("reduce")
 ARG_REDUCE = Op("arg_reduce")
@@ -253,14 +253,11 @@ def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor
 @listed
 def cumsum(x: Tensor, axis: int | None = None) -> Tensor:
     """The running sum along `axis`, or over the flattened tensor."""
-    check_tensor("cumsum", "x", x)
-    if axis is None:
-        x, axis = x.flatten(), 0
-    along = as_axis("cumsum", axis, x.ndim)
-    sizes = around(x.shape, along)
+    x, position = along("cumsum", x, axis)
+    sizes = around(x.shape, position)
     (result,) = SCAN((reshaped(x, sizes),), out=(empty(x.device, _sum_type(x.dtype), sizes),))
 
     def rule(needs: Any, dy: Tensor) -> tuple[Tensor]:
-        return (flip(cumsum(flip(dy, along), along), along),)
+        return (flip(cumsum(flip(dy, position), position), position),)
 
     return record("cumsum", reshaped(result, x.shape), (x,), rule)

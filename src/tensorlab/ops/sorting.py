@@ -12,7 +12,7 @@ from tensorlab.engine.dispatch import Op
 from tensorlab.engine.formula import contiguous, converted
 from tensorlab.engine.tensor import Tensor, check_tensor
 from tensorlab.ops.gather import take_along_axis
-from tensorlab.ops.views import moveaxis, narrowed, reshaped
+from tensorlab.ops.views import along, moveaxis, narrowed, reshaped
 
 
 class TopK(NamedTuple):
@@ -29,20 +29,20 @@ def _infer(descending: bool, x: Layout) -> tuple[Layout]:
 SORT = Op("sort", _infer)
 
 
-def _order(op: str, x: Tensor, axis: int, descending: bool) -> Tensor:
-    axis = as_axis(op, axis, check_tensor(op, "x", x).ndim)
+def _order(op: str, x: Tensor, axis: int | None, descending: bool) -> Tensor:
+    x, axis = along(op, x, axis)
     last = contiguous(moveaxis(x.detach(), axis, -1))
     rows = reshaped(last, (math.prod(last.shape[:-1]), last.shape[-1]))
     return moveaxis(reshaped(SORT((rows,), bool(descending))[0], last.shape), -1, axis)
 
 
-def argsort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
-    """The int32 indices that sort `x` along `axis`."""
+def argsort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """The int32 indices that sort `x` along `axis`, or flattened if `axis` is None."""
     return _order("argsort", x, axis, descending)
 
 
-def sort(x: Tensor, axis: int = -1, *, descending: bool = False) -> Tensor:
-    """`x` sorted along `axis`."""
+def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
+    """`x` sorted along `axis`, or flattened if `axis` is None."""
     return take_along_axis(x, _order("sort", x, axis, descending), axis)
 
 

@@ -70,6 +70,12 @@ def part(name: str, x: Tensor, select: Callable[[Tensor], Tensor]) -> Tensor:
     return record(name, select(x), (x,), rule)
 
 
+def along(op: str, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    """A user's tensor and axis, checked. No axis means the one of the flattened tensor."""
+    ndim = check_tensor(op, "x", x).ndim
+    return (x.flatten(), 0) if axis is None else (x, as_axis(op, axis, ndim))
+
+
 @listed
 def reshape(x: Tensor, shape: ShapeLike) -> Tensor:
     """`x` in a new shape, of which one size may be -1. A view unless the strides forbid it."""
@@ -110,11 +116,15 @@ def swapaxes(x: Tensor, first: int, second: int) -> Tensor:
     return permute_dims(x, order)
 
 
-def moveaxis(x: Tensor, source: int, destination: int) -> Tensor:
-    """A view with one axis moved and the others in their order."""
-    order = list(range(check_tensor("moveaxis", "x", x).ndim))
-    moved = order.pop(as_axis("moveaxis", source, x.ndim))
-    order.insert(as_axis("moveaxis", destination, x.ndim), moved)
+def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """A view with some axes moved and the others in their order."""
+    ndim = check_tensor("moveaxis", "x", x).ndim
+    moved, places = as_axes("moveaxis", source, ndim), as_axes("moveaxis", destination, ndim)
+    if len(moved) != len(places):
+        raise ShapeError(f"moveaxis: axes {source} need as many places, got {destination}")
+    order = [axis for axis in range(ndim) if axis not in moved]
+    for place, axis in sorted(zip(places, moved, strict=True)):
+        order.insert(place, axis)
     return permute_dims(x, order)
 
 
@@ -124,10 +134,12 @@ def broadcast_to(x: Tensor, shape: ShapeLike) -> Tensor:
     return record("broadcast_to", result, (x,), lambda _, dy: (dy,))
 
 
-def expand_dims(x: Tensor, axis: int = 0) -> Tensor:
-    """A view with a new axis of size 1."""
-    position = as_axis("expand_dims", axis, check_tensor("expand_dims", "x", x).ndim + 1)
-    return reshape(x, (*x.shape[:position], 1, *x.shape[position:]))
+def expand_dims(x: Tensor, axis: int | Sequence[int] = 0) -> Tensor:
+    """A view with a new axis of size 1 at each of the given positions."""
+    shape, positions = list(check_tensor("expand_dims", "x", x).shape), layouts.as_items(axis)
+    for position in sorted(as_axes("expand_dims", positions, x.ndim + len(positions))):
+        shape.insert(position, 1)
+    return reshape(x, shape)
 
 
 @listed

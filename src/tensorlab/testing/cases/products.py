@@ -45,6 +45,12 @@ def _plain() -> Iterator[Case]:
     for dtype, view in itertools.product(OTHER_FLOATS, ("dense", "transposed")):
         for m, k, n in [(1, 37, 67), (7, 19, 35), (3, 521, 257), (67, 521, 131)]:
             yield _matmul(Input((m, k), dtype), Input((k, n), dtype, view))
+    for dtype, m, n in itertools.product((tl.float32, tl.bfloat16), range(7, 13), (9, 25, 41, 57)):
+        a, b = Input((m, 6), dtype), Input((6, n), dtype)
+        yield _matmul(a, b, label="partial tile", gradient=False, heavy=True)
+    for dtype, view in itertools.product((tl.float32, tl.bfloat16), ("dense", "transposed")):
+        a, b = Input((263, 1031), dtype, view), Input((1031, 271), dtype, view)
+        yield _matmul(a, b, label="past the cache")
     for half, m, view in itertools.product(HALVES, (1, 9), ("dense", "transposed")):
         yield _matmul(Input((m, 37)), Input((37, 19), half, view), heavy=m == 9)
     for dtype in INTEGERS:
@@ -144,7 +150,7 @@ def _epilogues() -> Iterator[Case]:
         scaled = a @ b / 2 + row
         return np.maximum(scaled, 0) + block, scaled
 
-    for *batch, m, k, n in [(1, 19, 67), (7, 19, 35), (2, 7, 5, 9), (3, 521, 263), (67, 521, 263)]:
+    for *batch, m, k, n in [(1, 19, 67), (7, 19, 35), (2, 7, 5, 9), (3, 521, 263), (263, 521, 263)]:
         inputs = [Input((*batch, m, k)), Input((k, n)), Input((m, 1), view="strided")]
         inputs.append(Input((*batch, m, n)))
         returns = (tl.float32, tl.bfloat16)
