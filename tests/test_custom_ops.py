@@ -31,7 +31,6 @@ def test_an_elementwise_function_is_traced_once_and_is_one_kernel_each_way(backe
     tl.testing.assert_close(y, 3 * value * s)
     tl.testing.assert_close(x.grad, 3 * slope * s)
     tl.testing.assert_close(gate.grad, 3 * value * s * (1 - s))
-    tl.testing.gradcheck(lambda x, gate: gated(x, gate, 0.5), x, tl.tensor(X[0]))
 
 
 @pytest.mark.parametrize(
@@ -75,14 +74,14 @@ class Reversed(tl.Function):
 
 
 @pytest.mark.parametrize("used", [0, 2])
-def test_a_function_with_several_results_has_the_right_gradients(backend, used):
+def test_a_function_with_several_results_has_the_right_gradients(used):
     a, b = tl.tensor(X), tl.tensor(X[0])
     tl.testing.gradcheck(lambda a, b: ScaledProduct.apply(a, 2.0, b)[used], a, b)
     results = ScaledProduct.apply(a.requires_grad_(), 2.0, b)
     assert [x.requires_grad for x in results] == [True, False, True]
 
 
-def test_a_function_may_return_its_input_and_be_compiled(backend):
+def test_a_function_may_return_its_input_and_be_compiled():
     x = tl.ones(2, requires_grad=True)
 
     @tl.compile

@@ -155,7 +155,9 @@ def _walk(forward: bool = False) -> Origin:
 def _self_of(frame: FrameType) -> Any:
     variables = frame.f_locals
     value = variables.get("self")
-    if isinstance(variables, dict):  # before Python 3.13, a snapshot that would keep tensors alive
+    # Before Python 3.13 this is a snapshot, which would keep tensors alive. A debugger writes it
+    # back to the frame, so there it has to stay.
+    if isinstance(variables, dict) and sys.gettrace() is None and sys.getprofile() is None:
         variables.clear()
     return value
 
