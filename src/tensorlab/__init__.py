@@ -1,13 +1,13 @@
 """tensorlab: portable tensors, with every allocation, transfer, launch and wait counted.
 
-The public interface is what `__all__` lists, here and in `nn`, `optim`, `models`, `ops` and
-`testing`. Everything else is private.
+The public interface is what `__all__` lists, here and in the modules among those names.
+Everything else is private.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tensorlab import models, nn, ops, optim
+from tensorlab import nn, ops, optim
 from tensorlab.backends.base import Backend
 from tensorlab.backends.registry import (
     BackendInfo,
@@ -15,6 +15,7 @@ from tensorlab.backends.registry import (
     create_backend,
     get_backend,
     list_backends,
+    register_backend,
     set_default_backend,
     use_backend,
 )
@@ -60,6 +61,7 @@ from tensorlab.ops.creation import (
     zeros,
     zeros_like,
 )
+from tensorlab.ops.custom_function import Function
 from tensorlab.ops.dlpack import from_dlpack
 from tensorlab.ops.einsum import einsum
 from tensorlab.ops.elementwise import (
@@ -133,7 +135,9 @@ from tensorlab.ops.elementwise import (
 from tensorlab.ops.gather import embedding, one_hot, scatter_add, take, take_along_axis
 from tensorlab.ops.joining import concat, pad, repeat, roll, split, stack, tile, tril, triu, unstack
 from tensorlab.ops.matmul import linear, matmul
+from tensorlab.ops.moba import moba_attention
 from tensorlab.ops.norms import layer_norm, rms_norm
+from tensorlab.ops.quantize import QuantizedWeight, quantize
 from tensorlab.ops.random import dropout, manual_seed, rand, rand_like, randint, randn, randn_like
 from tensorlab.ops.reductions import (
     all,
@@ -166,60 +170,75 @@ from tensorlab.ops.views import (
 )
 
 if TYPE_CHECKING:
-    from tensorlab import testing
+    from tensorlab import distributed, models, plugin, profiling, testing
+    from tensorlab.compiler import (
+        CompiledFunction,
+        autocast,
+        checkpoint,
+        compile,
+        linear_cross_entropy,
+    )
+    from tensorlab.io import load, save
+    from tensorlab.io.checkpoint import load_checkpoint, save_checkpoint
+    from tensorlab.models.pretrained import from_pretrained
+    from tensorlab.ops.custom_kernel import gpu_kernel
+    from tensorlab.profiling import budget, compare, profile
 
 __version__ = "0.1.0"
 
 # Loaded on first use, to keep `import tensorlab` short.
 _LAZY = {
-    "testing": "tensorlab.testing",
-    "distributed": "tensorlab.distributed",
-    **dict.fromkeys(("profile", "budget", "compare"), "tensorlab.profiling"),
-    **dict.fromkeys(
-        ("compile", "autocast", "checkpoint", "linear_cross_entropy", "CompiledFunction"),
-        "tensorlab.compiler",
-    ),
-    **dict.fromkeys(("save", "load"), "tensorlab.io"),
-    **dict.fromkeys(("save_checkpoint", "load_checkpoint"), "tensorlab.io.checkpoint"),
-    **dict.fromkeys(("quantize", "QuantizedWeight"), "tensorlab.ops.quantize"),
-    "from_pretrained": "tensorlab.models.pretrained",
-    "moba_attention": "tensorlab.ops.moba",
-    "Function": "tensorlab.ops.custom_function",
-    "gpu_kernel": "tensorlab.ops.custom_kernel",
-    "plugin": "tensorlab.plugin",
-    "register_backend": "tensorlab.backends.registry",
+    "compiler": ("CompiledFunction", "autocast", "checkpoint", "compile", "linear_cross_entropy"),
+    "distributed": (),
+    "io": ("load", "save"),
+    "io.checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "models": (),
+    "models.pretrained": ("from_pretrained",),
+    "ops.custom_kernel": ("gpu_kernel",),
+    "plugin": (),
+    "profiling": ("budget", "compare", "profile"),
+    "testing": (),
 }
 
+if not TYPE_CHECKING:  # so that a type checker still catches a misspelt name
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    def __getattr__(name: str) -> object:
+        for path, names in _LAZY.items():
+            if name == path or name in names:
+                module = importlib.import_module(f"tensorlab.{path}")
+                return globals().setdefault(name, module if name == path else getattr(module, name))
         raise AttributeError(f"module 'tensorlab' has no attribute {name!r}")
-    module = importlib.import_module(_LAZY[name])
-    return module if module.__name__ == f"tensorlab.{name}" else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 # fmt: off
 __all__ = [
     "AttentionGradients", "AutogradError", "Backend", "BackendFallbackWarning", "BackendInfo",
     "BackendMismatchError", "BackendType", "BackendUnavailableError", "BudgetExceededError",
-    "DTypeError", "DeviceError", "FormatError", "InvalidIndexError", "InvalidValueError",
-    "LayerNormGradients", "Matrix", "OptimizerUpdateConfig", "OptimizerUpdateKind",
-    "OutOfMemoryError", "RuntimeStats", "ShapeError", "Tensor", "TensorlabError",
-    "UnsupportedError", "abs", "acos", "acosh", "add", "all", "any", "arange", "argmax", "argmin",
-    "argsort", "asin", "asinh", "astype", "atan", "atan2", "atanh", "attention", "bfloat16",
-    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
-    "bitwise_xor", "bool", "broadcast_to", "ceil", "clip", "concat", "copy", "cos", "cosh",
-    "create_backend", "cross_entropy", "cumsum", "divide", "dropout", "einsum", "elementwise",
+    "CompiledFunction", "DTypeError", "DeviceError", "FormatError", "Function", "InvalidIndexError",
+    "InvalidValueError", "LayerNormGradients", "Matrix", "OptimizerUpdateConfig",
+    "OptimizerUpdateKind", "OutOfMemoryError", "QuantizedWeight", "RuntimeStats", "ShapeError",
+    "Tensor", "TensorlabError", "UnsupportedError", "abs", "acos", "acosh", "add", "all", "any",
+    "arange", "argmax", "argmin", "argsort", "asin", "asinh", "astype", "atan", "atan2", "atanh",
+    "attention", "autocast", "bfloat16", "bitwise_and", "bitwise_invert", "bitwise_left_shift",
+    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_to", "budget", "ceil",
+    "checkpoint", "clip", "compare", "compile", "concat", "copy", "cos", "cosh", "create_backend",
+    "cross_entropy", "cumsum", "distributed", "divide", "dropout", "einsum", "elementwise",
     "embedding", "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "eye", "flip", "float16",
-    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gelu",
-    "get_backend", "greater", "greater_equal", "int32", "int64", "is_grad_enabled", "isfinite",
-    "isinf", "isnan", "layer_norm", "less", "less_equal", "linear", "linspace", "list_backends",
-    "log", "log10", "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "manual_seed", "matmul", "max", "maximum", "mean",
-    "min", "minimum", "models", "moveaxis", "multiply", "negative", "nn", "no_grad", "not_equal",
-    "one_hot", "ones", "ones_like", "ops", "optim", "pad", "permute_dims", "pow", "prod", "rand",
-    "rand_like", "randint", "randn", "randn_like", "reciprocal", "relu", "remainder", "repeat",
-    "reshape", "rms_norm", "roll", "rope", "round", "rsqrt", "scatter_add", "set_default_backend",
+    "float32", "float64", "floor", "floor_divide", "from_dlpack", "from_pretrained", "full",
+    "full_like", "gelu", "get_backend", "gpu_kernel", "greater", "greater_equal", "int32", "int64",
+    "is_grad_enabled", "isfinite", "isinf", "isnan", "layer_norm", "less", "less_equal", "linear",
+    "linear_cross_entropy", "linspace", "list_backends", "load", "load_checkpoint", "log", "log10",
+    "log1p", "log2", "log_softmax", "logaddexp", "logical_and", "logical_not", "logical_or",
+    "logical_xor", "logsumexp", "manual_seed", "matmul", "max", "maximum", "mean", "min", "minimum",
+    "moba_attention", "models", "moveaxis", "multiply", "negative", "nn", "no_grad", "not_equal",
+    "one_hot", "ones", "ones_like", "ops", "optim", "pad", "permute_dims", "plugin", "pow", "prod",
+    "profile", "profiling", "quantize", "rand", "rand_like", "randint", "randn", "randn_like",
+    "reciprocal", "register_backend", "relu", "remainder", "repeat", "reshape", "rms_norm", "roll",
+    "rope", "round", "rsqrt", "save", "save_checkpoint", "scatter_add", "set_default_backend",
     "sigmoid", "sign", "silu", "sin", "sinh", "softmax", "sort", "split", "sqrt", "square",
     "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan",
     "tanh", "tensor", "testing", "tile", "topk", "tril", "triu", "trunc", "uint32", "uint8",

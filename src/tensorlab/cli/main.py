@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
-import importlib.util
 import sys
 import warnings
 from typing import Any
 
 import typer
 
+from tensorlab.cli import bench, check, devices, finetune, generate, profile, train
 from tensorlab.core.errors import TensorlabError
 from tensorlab.core.text import printable
-
-_COMMANDS = ("train", "generate", "finetune", "profile", "devices", "check", "bench")
 
 app = typer.Typer(
     help="Train, inspect and benchmark portable tensor programs.",
@@ -21,17 +18,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-
-
-@app.callback()
-def _root() -> None:
-    pass
-
-
-for _name in _COMMANDS:
-    if importlib.util.find_spec(f"tensorlab.cli.{_name}"):
-        _module = importlib.import_module(f"tensorlab.cli.{_name}")
-        app.command(_name, context_settings=getattr(_module, "SETTINGS", None))(_module.command)
+for module in (train, generate, finetune, profile, devices, check, bench):
+    settings = getattr(module, "SETTINGS", None)
+    app.command(module.__name__.rpartition(".")[2], context_settings=settings)(module.command)
 
 
 def _show_warning(message: Warning | str, *rest: Any, **options: Any) -> None:
