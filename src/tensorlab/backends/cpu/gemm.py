@@ -127,7 +127,8 @@ def plan(target: Target, request: Request) -> Kernel | None:
     direct = only_sums and epilogue.stored == (dtypes.float32,) and outputs[0].strides[3] == 1
 
     if is_gemv:
-        tasks = parts_of(target.tasks_for(math.prod(p.batch) * p.n * p.k), math.prod(p.batch))
+        items = math.prod(p.batch)
+        tasks = parts_of(target.streams_for(items * p.n * p.k * right.dtype.itemsize), items)
         if right.strides[2] != 1:  # cutting rows short makes them slow to read
             tasks = min(tasks, target.threads)
         blocks: Shape = (p.m, _even_block(p.n, min(parts_of(p.n, tasks), 16384), 16), p.k)

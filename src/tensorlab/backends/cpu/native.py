@@ -83,6 +83,12 @@ class Target:
         tasks = min(elements // _MIN_TASK_ELEMENTS, most)
         return max(tasks - tasks % self.threads if tasks > self.threads else tasks, 1)
 
+    def streams_for(self, nbytes: int) -> int:
+        """How many tasks should read `nbytes`. Each takes a microsecond or two to gather speed."""
+        if nbytes < self.threads << 14:
+            return max(nbytes >> 14, 1)
+        return self.threads * min(parts_of(nbytes, self.threads << 20), 8)
+
     def share(self, items: int, elements_each: int) -> int:
         """How many of `items` a task should take."""
         return parts_of(items, self.tasks_for(items * elements_each))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 
-from tensorlab.backends.cpu import attention, elementwise, gemm
+from tensorlab.backends.cpu import attention, elementwise, gemm, quantized
 from tensorlab.backends.cpu.native import (
     CODES,
     FLOAT_CODES,
@@ -104,4 +104,5 @@ PLANNERS: dict[str, Callable[[Target, Request], Kernel | None]] = {
     **dict.fromkeys(("softmax", "softmax_backward", "norm", "norm_backward"), _rows),
     **dict.fromkeys(("cross_entropy", "cross_entropy_backward"), _rows),
     **dict.fromkeys(("sum_squares", "optimizer_step"), _many),
+    **quantized.PLANNERS,
 }

@@ -21,13 +21,6 @@ _MAX_COLS, _MAX_ROWS = 256, 1020  # so that a block's sums fit the workspace too
 _MIN_TASK_WORK = 1 << 18  # multiply-adds that are worth another thread
 
 
-def _streams(target: Target, nbytes: int) -> int:
-    """How many tasks should read `nbytes`. Each takes a microsecond or two to reach full speed."""
-    if nbytes < target.threads << 14:
-        return max(nbytes >> 14, 1)
-    return target.threads * min(parts_of(nbytes, target.threads << 20), 8)
-
-
 def _tiled_blocks(target: Target, m: int, sizes: Quantized, per_word: int) -> Shape:
     """The rows, columns and depth of a task's block."""
     n, k, tile_rows, tile_cols = sizes.n, sizes.k, target.isa.tile_rows, target.isa.tile_cols
@@ -58,7 +51,7 @@ def plan(target: Target, request: Request) -> Kernel | None:
     if request.op == "dequantize":
         name, pairs, blocks = "dequantize", False, (m, 128, 64)
     elif m == 1 and 4 * (sizes.k + 64) <= WORKSPACE_BYTES:
-        cols = parts_of(sizes.n, _streams(target, request.inputs[1].nbytes))
+        cols = parts_of(sizes.n, target.streams_for(request.inputs[1].nbytes))
         name, blocks = "quantized_gemv", (1, round_up(cols, PANEL), sizes.k)
         pairs = pairs and sizes.scheme == "nf4"
     else:

@@ -100,7 +100,11 @@ static void start_workers(int wanted) {
 
 // Only the forking thread lives on in a child, so it starts with no workers and no job.
 static void reset_in_child(void) {
-    pool.open = 0, pool.unfinished = 0, pool.busy = 0, pool.sleepers = 0, pool.started = 0;
+    atomic_store(&pool.open, 0);
+    atomic_store(&pool.unfinished, 0);
+    atomic_store(&pool.busy, 0);
+    atomic_store(&pool.sleepers, 0);
+    pool.started = 0;
     pthread_mutex_init(&pool.lock, NULL);
     pthread_cond_init(&pool.wake, NULL);
 }
