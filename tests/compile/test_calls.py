@@ -179,7 +179,8 @@ def test_a_replaced_tensor_is_noticed():
 
 def test_a_rebound_variable_is_noticed():
     function, results = tl.compile(lambda: x * scale), []
-    for x, scale in [(number(1), 2.0), (number(2), 2.0)]:
+    scale = 2.0
+    for x in (number(1), number(2)):
         results += [x, function(), function()]
     scale = 3.0
     assert [y.item() for y in (*results, function())] == [1, 2, 2, 2, 4, 4, 6]

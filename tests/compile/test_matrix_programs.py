@@ -1,5 +1,7 @@
 """Functions written against Matrix."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -49,6 +51,13 @@ def test_a_config_that_the_function_reads_or_that_needs_another_kernel_captures_
     step, found = run(tl.compile)
     assert step.captures == 4
     np.testing.assert_allclose(found, run(lambda f: f)[1], rtol=1e-6)
+
+
+def test_a_config_can_be_copied_and_returned():
+    function = tl.compile(lambda config: (config, dataclasses.replace(config, beta1=0.5)))
+    for rate in (0.1, 0.2, 0.1):
+        config = tl.OptimizerUpdateConfig(learning_rate=rate)
+        assert function(config) == (config, dataclasses.replace(config, beta1=0.5))
 
 
 def decoded(wrap, use, count):

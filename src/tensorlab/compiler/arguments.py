@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorlab.compiler import trees
 from tensorlab.compiler.steps import Slot
-from tensorlab.engine.capturing import Capture, Watched
+from tensorlab.engine.capturing import Capture, Watched, plain
 from tensorlab.engine.tensor import Tensor
 from tensorlab.matrix import Matrix, OptimizerUpdateConfig
 from tensorlab.matrix.host_mirror import Stamp
@@ -127,6 +127,11 @@ class StandIn(Tensor):
         return self.detach().copy().requires_grad_(self._tracked)
 
 
+class _WatchedConfig(Watched):
+    __slots__ = ()
+    __dataclass_fields__ = OptimizerUpdateConfig.__dataclass_fields__  # for dataclasses.replace
+
+
 class Substitution:
     """A call's arguments with stand-ins in the places of `Arguments.tensors` and `values`."""
 
@@ -145,7 +150,9 @@ class Substitution:
         if kind is Matrix:
             return node if node._tensor is None else self._matrix(node)
         if _is_value(node):
-            watched = Watched(node, self._capture)
+            watched = (_WatchedConfig if kind is OptimizerUpdateConfig else Watched)(
+                node, self._capture
+            )
             self.watched.append(watched)
             if self._watch_integers or kind is OptimizerUpdateConfig:
                 return watched
@@ -171,9 +178,8 @@ class Substitution:
         """The argument that `leaf` stands in for, or `leaf` itself."""
         if type(leaf) is StandIn:
             return leaf._real
-        if type(leaf) is Watched:
-            leaf._uses.add(None)
-            return leaf._value
+        if isinstance(leaf, Watched):
+            return plain(leaf)
         return self._matrices.get(id(leaf), (leaf, leaf))[1]
 
     def write_back(self) -> bool:

@@ -81,7 +81,7 @@ class Results:
         del self._capture, self._places, self._sources, self._numbers
 
     def _described(self, leaf: Any) -> Any:
-        if type(leaf) is Watched:
+        if isinstance(leaf, Watched):
             return plain(leaf)
         if isinstance(leaf, Matrix) and leaf._tensor is not None:
             place = self._tensor(leaf._tensor)

@@ -20,7 +20,7 @@ def branches(node: Any) -> tuple[Any, list[Any]] | None:
         return len(node), list(node)
     if kind in _DICTS:
         return tuple(node), list(node.values())
-    if dataclasses.is_dataclass(kind) and not issubclass(kind, OptimizerUpdateConfig):
+    if dataclasses.is_dataclass(kind) and not isinstance(node, OptimizerUpdateConfig):
         if hasattr(kind, "named_modules"):  # a module is known by its identity
             return None
         names = tuple(f.name for f in dataclasses.fields(kind) if hasattr(node, f.name))
