@@ -1,4 +1,4 @@
-"""Plans attention for attention.c, attention_backward.c and attention_decode.c."""
+"""Plans attention for the attention*.c kernels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from tensorlab.backends.cpu.native import FLOAT_CODES, Target, parts_of, round_u
 from tensorlab.backends.kernels import Kernel, Request
 from tensorlab.core.layout import Layout, Shape
 
-_GROUP = 256  # as in attention.c
+_GROUP = 256  # as in attention_tiles.c
 _MAX_HEAD = 256
 _DECODE_QUERIES = 3
 _SPARSE_RANGE = 4096  # enough queries that those which chose one chunk fill the lanes

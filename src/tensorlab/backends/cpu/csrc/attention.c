@@ -1,217 +1,8 @@
-// Tiled attention. Keys stream past a group of queries with a running maximum, so the score matrix
-// never exists. Scores are held transposed, [keys, queries], with a query in each lane: the softmax
-// then needs no sums across lanes, any head size fits, and the queries of a group may be any rows,
-// which is all that block-sparse attention needs.
-
-#define GROUP 256     // queries that share each loaded tile of keys
-#define KEY_TILE 48  // scores and their gradients then share the first-level cache
-#define MAX_HEAD 256
-
-enum { AT_Q, AT_K, AT_V, AT_SPANS, AT_KEEP, AT_BIAS, AT_CHOSEN, AT_OUT, AT_LSE };
-
-typedef struct {
-    i64 batch, queries, keys, heads, kv_heads, width, dtype;
-    i64 q_stride[3], k_stride[3], v_stride[3];  // along batch, token and head
-    i64 span_stride[3], keep_stride[4], bias_stride[4];
-    i64 diagonal;  // at least `keys` if there is none
-    i64 chunk, top_k;
-    i64 range;  // queries that a task takes at a time
-    i64 parts, dq_stride[3], dk_stride[3], dv_stride[3];  // for backward
-} Attention;
-
-// Queries of one head, each with the keys [start, end) that it may see.
-typedef struct {
-    i64 batch, head, count;
-    int32_t row[GROUP], start[GROUP], end[GROUP];
-} Group;
-
-// The [tokens, width] matrix of one head.
-INLINE Grid head_of(char *at, const Attention *p, const i64 stride[3], i64 batch, i64 head) {
-    return (Grid){at + (batch * stride[0] + head * stride[2]) * width_of(p->dtype), p->dtype, stride[1], 1};
-}
-
-INLINE Grid dense_head_of(char *at, const Attention *p, i64 batch, i64 head) {
-    const i64 stride[] = {p->queries * p->heads * p->width, p->heads * p->width, p->width};
-    return head_of(at, p, stride, batch, head);
-}
-
-INLINE i64 kv_head_of(const Attention *p, i64 head) { return head / (p->heads / p->kv_heads); }
-
-INLINE float *lse_of(const Call *call, i64 batch, i64 head) {
-    const Attention *p = call->plan;
-    return (float *)call->data[AT_LSE] + (batch * p->heads + head) * p->queries;
-}
-
-// Narrows [start, end) to the keys that the diagonal and the spans let query `row` see.
-INLINE void clip_keys(const Call *call, i64 batch, i64 row, i64 *start, i64 *end) {
-    const Attention *p = call->plan;
-    *end = smaller(*end, row + p->diagonal + 1);
-    if (!call->data[AT_SPANS]) return;
-    const int32_t *span = (int32_t *)call->data[AT_SPANS] + batch * p->span_stride[0] + row * p->span_stride[1];
-    *start = larger(*start, span[0]), *end = smaller(*end, span[p->span_stride[2]]);
-}
-
-typedef void Visit(const Call *call, const Group *group, void *state);
-
-// Calls `visit` with groups of the queries [first, end) of a head. With chosen chunks, there are
-// groups for each chunk of keys, of the queries that see it.
-static void each_group(const Call *call, i64 batch, i64 head, i64 first, i64 end, Visit *visit, void *state) {
-    const Attention *p = call->plan;
-    const int32_t *chosen = (const int32_t *)call->data[AT_CHOSEN];
-    const i64 chunk = chosen ? p->chunk : p->keys, last_key = smaller(p->keys, chosen ? end : 1);
-    Group group;
-    group.batch = batch, group.head = head, group.count = 0;
-    for (i64 key = 0, number = 0; key < last_key; key += chunk, number++) {
-        for (i64 row = chosen ? larger(first, key) : first; row < end; row++) {
-            int sees = !chosen || row < key + chunk;
-            for (i64 rank = 0; !sees && rank < p->top_k; rank++)
-                sees = chosen[((batch * p->queries + row) * p->heads + head) * p->top_k + rank] == number;
-            if (!sees) continue;
-            i64 start = key, stop = smaller(key + chunk, p->keys), i = group.count++;
-            clip_keys(call, batch, row, &start, &stop);
-            group.row[i] = (int32_t)row, group.start[i] = (int32_t)start, group.end[i] = (int32_t)larger(stop, 0);
-            if (group.count == GROUP) visit(call, &group, state), group.count = 0;
-        }
-        if (group.count) visit(call, &group, state), group.count = 0;
-    }
-}
-
-// Keys that some of the queries [first, first + count) see, and keys that all of them see.
-typedef struct {
-    i64 start, end, all_start, all_end;
-} Reach;
-
-static Reach reach_of(const Group *g, i64 first, i64 count) {
-    Reach r = {INT32_MAX, 0, 0, INT32_MAX};
-    for (i64 i = first; i < first + count; i++) {
-        if (g->start[i] < g->end[i]) r.start = smaller(r.start, g->start[i]), r.end = larger(r.end, g->end[i]);
-        r.all_start = larger(r.all_start, g->start[i]), r.all_end = smaller(r.all_end, g->end[i]);
-    }
-    return r;
-}
-
-// The group's rows of `from`, times `factor`, as float [count, padded width].
-static void gather_rows(float *to, Grid from, const Group *g, i64 width, float factor) {
-    const i64 padded = round_up(width, LANES);
-    for (i64 i = 0; i < g->count; i++) {
-        const Line row = line_of(from, g->row[i], width);
-        const char *later = line_of(from, g->row[smaller(i + 8, g->count - 1)], width).at;
-        for (i64 byte = 0; byte < width * width_of(row.dtype); byte += 64) __builtin_prefetch(later + byte);
-        EACH_VECTOR(d, width) store(to + i * padded + d, get(row, d) * factor);
-    }
-}
-
-// Such rows as [width, TILE_COLS] panels, with a query in each lane; and back.
-static void rows_to_panels(float *panels, float *rows, i64 count, i64 width) {
-    Grid from = {(char *)rows, F32, 1, round_up(width, LANES)};
-    pack((Panels){panels, TILE_COLS, TILE_COLS, width * TILE_COLS}, from, width, count, SINGLE, F32);
-}
-
-static void panels_to_rows(float *rows, float *panels, i64 count, i64 width) {
-    const i64 padded = round_up(width, LANES);
-    for (i64 first = 0; first < count; first += TILE_COLS) {
-        Grid from = {(char *)(panels + first * width), F32, 1, TILE_COLS};
-        pack(plain_rows(rows + first * padded, padded), from, smaller(TILE_COLS, count - first), width, SINGLE, F32);
-    }
-}
-
-// Loads `count` keys or values as float [count, padded width]. Returns whether all are finite.
-static int load_keys(float *to, Grid from, i64 count, i64 width) {
-    const i64 padded = round_up(width, LANES);
-    vi special = {0};
-    for (i64 j = 0; j < count; j++) {
-        const Line row = line_of(from, j, width);
-        EACH_VECTOR(d, width) {
-            vf x = get(row, d);
-            special |= (vi)(x - x);
-            store(to + j * padded + d, x);
-        }
-    }
-    return lane_sum((vf)special) == 0;
-}
-
-// A panel of queries against a run of keys.
-typedef struct {
-    const Group *group;
-    i64 first, queries, lanes;  // lanes is `queries` rounded up to whole vectors
-    i64 key, keys;
-    int ragged;  // some query's range ends among these keys
-} Pair;
-
-// Fits the pair to the keys of [key, end) that its queries see. Returns 0 if there are none.
-static int fit_pair(const Call *call, Pair *pair, Reach reach, i64 key, i64 end) {
-    const Attention *p = call->plan;
-    const Group *g = pair->group;
-    pair->key = larger(key, reach.start), pair->keys = smaller(end, reach.end) - pair->key;
-    pair->ragged = pair->key < reach.all_start || pair->key + pair->keys > reach.all_end;
-    if (pair->keys <= 0 || !call->data[AT_KEEP]) return pair->keys > 0;
-    const i64 *s = p->keep_stride;
-    for (i64 i = pair->first; i < pair->first + pair->queries; i++) {
-        const char *keep = call->data[AT_KEEP] + g->batch * s[0] + g->head * s[1] + g->row[i] * s[2];
-        char any = 0;
-        for (i64 j = pair->key; j < pair->key + pair->keys; j++) any |= keep[j * s[3]];
-        if (any) return 1;
-    }
-    return 0;
-}
-
-// out [keys, lanes] = rows [keys, width] times a panel [width, lanes].
-INLINE void times_panel(float *out, const float *rows, const float *panel, const Pair *pair, i64 width, Ahead *ahead) {
-    run_tiles((Tile){.depth = width, .cols = pair->lanes, .a = rows, .a_row = round_up(width, LANES), .a_step = 1,
-                     .b = panel, .b_step = TILE_COLS, .c = out, .c_row = TILE_COLS, .ahead = ahead},
-              pair->keys, 0);
-}
-
-// Adds the bias, and sets the scores that a query may not see to -inf.
-static void mask_scores(const Call *call, const Pair *pair, float *scores) {
-    const Attention *p = call->plan;
-    const Group *g = pair->group;
-    for (i64 i = 0; call->data[AT_BIAS] && i < pair->queries; i++) {
-        const i64 *s = p->bias_stride;
-        const float *bias = (float *)call->data[AT_BIAS] + g->batch * s[0] + g->head * s[1] + g->row[pair->first + i] * s[2];
-        for (i64 j = 0; j < pair->keys; j++) scores[j * TILE_COLS + i] += bias[(pair->key + j) * s[3]];
-    }
-    for (i64 i = 0; call->data[AT_KEEP] && i < pair->queries; i++) {
-        const i64 *s = p->keep_stride;
-        const char *keep = call->data[AT_KEEP] + g->batch * s[0] + g->head * s[1] + g->row[pair->first + i] * s[2];
-        for (i64 j = 0; j < pair->keys; j++) {
-            const float choices[] = {-INFINITY, scores[j * TILE_COLS + i]};  // no branch to mispredict
-            scores[j * TILE_COLS + i] = choices[keep[(pair->key + j) * s[3]] != 0];
-        }
-    }
-    EACH_VECTOR(i, pair->ragged ? pair->queries : 0) {
-        const vi start = (vi)get(row_of(g->start + pair->first, I32, 0, pair->queries), i);
-        const vi end = (vi)get(row_of(g->end + pair->first, I32, 0, pair->queries), i);
-        for (int32_t j = 0, key = (int32_t)pair->key; j < pair->keys; j++, key++) {
-            float *at = scores + j * TILE_COLS + i;
-            store(at, pick((start <= key) & (end > key), load(at), splat(-INFINITY)));
-        }
-    }
-}
-
-// sums [width, lanes] = sums * scale + rows^T weights, for rows [keys, width]. If the rows hold NaN
-// or infinity, a weight of 0 has to drop its row outright.
-static void add_weighted_rows(float *sums, const float *scale, const float *rows, int finite,
-                              const float *weights, const Pair *pair, i64 width) {
-    const i64 padded = round_up(width, LANES);
-    if (finite)
-        return run_tiles((Tile){.depth = pair->keys, .cols = pair->lanes, .a = rows, .a_row = 1, .a_step = padded,
-                                .b = weights, .b_step = TILE_COLS, .c = sums, .c_row = TILE_COLS,
-                                .add = sums, .add_row = TILE_COLS, .scale = scale},
-                         width, 0);
-    for (i64 d = 0; d < width; d++)
-        EACH_VECTOR(i, pair->lanes) {
-            vf sum = load(sums + d * TILE_COLS + i) * (scale ? load(scale + i) : splat(1));
-            for (i64 j = 0; j < pair->keys; j++) {
-                vf weight = load(weights + j * TILE_COLS + i);
-                sum += weight * pick(weight == 0.0f, splat(0), splat(rows[j * padded + d]));
-            }
-            store(sums + d * TILE_COLS + i, sum);
-        }
-}
+// The forward pass of tiled attention, with a running maximum for each query.
 
 // Turns scores into weights under the new running maximum. `scale` is what earlier sums shrink by.
-static void update_softmax(float *scores, const Pair *pair, float *largest, float *total, float *scale) {
+static void update_softmax(float *scores, const Pair *pair, float *largest, float *total,
+                           float *scale) {
     EACH_VECTOR(i, pair->lanes) {
         vf old = load(largest + i), even = old, odd = old, sum = {0};
         for (i64 j = 0; j < pair->keys; j += 2) {
@@ -225,36 +16,10 @@ static void update_softmax(float *scores, const Pair *pair, float *largest, floa
             sum += weight;
         }
         const vf shrink = exp_weight(old - shift);
-        store(largest + i, best), store(scale + i, shrink), store(total + i, load(total + i) * shrink + sum);
+        store(largest + i, best);
+        store(scale + i, shrink);
+        store(total + i, load(total + i) * shrink + sum);
     }
-}
-
-// Loads the keys and values [key, end), and queues the tile after them.
-typedef struct {
-    Grid k_head, v_head;
-    float *k, *v;
-    int k_finite, v_finite;
-    Ahead ahead;
-} Keys;
-
-static void start_keys(const Call *call, const Group *g, Keys *keys, float *memory) {
-    const Attention *p = call->plan;
-    keys->k_head = head_of(call->data[AT_K], p, p->k_stride, g->batch, kv_head_of(p, g->head));
-    keys->v_head = head_of(call->data[AT_V], p, p->v_stride, g->batch, kv_head_of(p, g->head));
-    keys->k = memory, keys->v = memory + KEY_TILE * round_up(p->width, LANES);
-}
-
-static void next_keys(Keys *keys, i64 key, i64 end, i64 last, i64 width) {
-    keys->k_finite = load_keys(keys->k, grid_from(keys->k_head, key, 0), end - key, width);
-    keys->v_finite = load_keys(keys->v, grid_from(keys->v_head, key, 0), end - key, width);
-    keys->ahead.next = keys->ahead.count = 0;
-    want(&keys->ahead, grid_from(keys->k_head, end, 0), smaller(KEY_TILE, last - end), width);
-    want(&keys->ahead, grid_from(keys->v_head, end, 0), smaller(KEY_TILE, last - end), width);
-}
-
-INLINE Pair pair_of(const Group *g, i64 first) {
-    const i64 queries = smaller(TILE_COLS, g->count - first);
-    return (Pair){.group = g, .first = first, .queries = queries, .lanes = round_up(queries, LANES)};
 }
 
 typedef struct {
@@ -263,52 +28,65 @@ typedef struct {
     i64 first;      // the first query of the range
 } Forward;
 
+// The panels of a group, and the state of each query's softmax.
+typedef struct {
+    float *q, *sums, *scores;
+    float largest[GROUP], total[GROUP];
+} Running;
+
+static void forward_pair(const Call *call, const Pair *pair, const Keys *keys, void *state) {
+    Running *r = state;
+    const i64 width = ((const Attention *)call->plan)->width, first = pair->first;
+    float scale[TILE_COLS];
+    times_panel(r->scores, keys->k, r->q + first * width, pair, width, keys->ahead);
+    mask_scores(call, pair, r->scores);
+    update_softmax(r->scores, pair, r->largest + first, r->total + first, scale);
+    add_weighted_rows(r->sums + first * width, scale, keys->v, keys->v_finite, r->scores, pair,
+                      width);
+}
+
+// Merges the result for one chunk of keys into that of the earlier ones, by their two lse.
+INLINE void merge_chunk(float *merged, float *lse, const float *sum, float factor, float chunk_lse,
+                        i64 width) {
+    const float lead = chunk_lse - *lse, ratio = expf(-fabsf(lead)), greater = 1 / (1 + ratio);
+    const float now = lead > 0 ? greater : ratio * greater;
+    const float before = lead > 0 ? ratio * greater : greater;
+    EACH_VECTOR(d, width)
+        store(merged + d, load(merged + d) * before + load(sum + d) * (factor * now));
+    *lse = (lead > 0 ? chunk_lse : *lse) - logf(greater);
+}
+
 static void forward_group(const Call *call, const Group *g, void *state) {
     const Attention *p = call->plan;
     const Forward *f = state;
-    const i64 width = p->width, padded = round_up(width, LANES), lanes = round_up(g->count, TILE_COLS);
-    float *rows = f->memory, *q = rows + lanes * padded, *sums = q + lanes * padded;
-    float *scores = sums + lanes * padded, largest[GROUP], total[GROUP], scale[TILE_COLS];
-    Keys keys;
-    start_keys(call, g, &keys, scores + KEY_TILE * TILE_COLS);
-    gather_rows(rows, head_of(call->data[AT_Q], p, p->q_stride, g->batch, g->head), g, width, (float)call->scalars[0]);
-    rows_to_panels(q, rows, g->count, width);
-    memset(sums, 0, lanes * width * sizeof *sums);
-    for (i64 i = 0; i < lanes; i++) largest[i] = -INFINITY, total[i] = 0;
-    Reach reach[GROUP / TILE_COLS], all = reach_of(g, 0, g->count);
-    for (i64 first = 0; first < g->count; first += TILE_COLS)
-        reach[first / TILE_COLS] = reach_of(g, first, pair_of(g, first).queries);
+    const i64 width = p->width;
+    const i64 padded = round_up(width, LANES);
+    const i64 lanes = round_up(g->count, TILE_COLS);
+    float *rows = f->memory;
+    Running r;
+    r.q = rows + lanes * padded, r.sums = r.q + lanes * padded, r.scores = r.sums + lanes * padded;
+    const Grid q = head_of(call->data[AT_Q], p, p->q_stride, g->batch, g->head);
+    gather_rows(rows, q, g, width, (float)call->scalars[0]);
+    rows_to_panels(r.q, rows, g->count, width);
+    memset(r.sums, 0, lanes * width * sizeof(float));
+    for (i64 i = 0; i < lanes; i++) r.largest[i] = -INFINITY, r.total[i] = 0;
 
-    for (i64 key = all.start; key < all.end; key += KEY_TILE) {
-        const i64 end = smaller(key + KEY_TILE, all.end);
-        next_keys(&keys, key, end, all.end, width);
-        for (i64 first = 0; first < g->count; first += TILE_COLS) {
-            Pair pair = pair_of(g, first);
-            if (!fit_pair(call, &pair, reach[first / TILE_COLS], key, end)) continue;
-            const i64 skipped = (pair.key - key) * padded;
-            times_panel(scores, keys.k + skipped, q + first * width, &pair, width, &keys.ahead);
-            mask_scores(call, &pair, scores);
-            update_softmax(scores, &pair, largest + first, total + first, scale);
-            add_weighted_rows(sums + first * width, scale, keys.v + skipped, keys.v_finite, scores, &pair, width);
-        }
-    }
+    each_pair(call, g, r.scores + KEY_TILE * TILE_COLS, NULL, 0, forward_pair, &r);
 
-    panels_to_rows(rows, sums, g->count, width);
+    panels_to_rows(rows, r.sums, g->count, width);
     const Grid out = dense_head_of(call->data[AT_OUT], p, g->batch, g->head);
-    float *lse = lse_of(call, g->batch, g->head);
-    EACH_VECTOR(i, g->count) store(largest + i, load(largest + i) + vlog(load(total + i)));
+    float *lse = lse_of(call, g->batch, g->head), found[GROUP];
+    EACH_VECTOR(i, g->count) store(found + i, load(r.largest + i) + vlog(load(r.total + i)));
     for (i64 i = 0; i < g->count; i++) {
-        const float *sum = rows + i * padded, factor = total[i] == 0 ? 0 : 1 / total[i];
-        float *own = lse + g->row[i];
+        const i64 row = g->row[i];
+        const int blind = r.total[i] == 0;
+        const float *sum = rows + i * padded, factor = blind ? 0 : 1 / r.total[i];
         if (!f->merged) {
-            EACH_VECTOR(d, width) put(line_of(out, g->row[i], width), d, load(sum + d) * factor);
-            *own = total[i] == 0 ? INFINITY : largest[i];
-        } else if (total[i] != 0) {
-            float *merged = f->merged + (g->row[i] - f->first) * padded;
-            const float lead = largest[i] - *own, lesser = expf(-fabsf(lead)), greater = 1 / (1 + lesser);
-            const float now = lead > 0 ? greater : lesser * greater, before = lead > 0 ? lesser * greater : greater;
-            EACH_VECTOR(d, width) store(merged + d, load(merged + d) * before + load(sum + d) * (factor * now));
-            *own = (lead > 0 ? largest[i] : *own) - logf(greater);
+            EACH_VECTOR(d, width) put(line_of(out, row, width), d, load(sum + d) * factor);
+            lse[row] = blind ? INFINITY : found[i];
+        } else if (!blind) {
+            merge_chunk(f->merged + (row - f->first) * padded, lse + row, sum, factor, found[i],
+                        width);
         }
     }
 }
@@ -329,7 +107,8 @@ static void attention_task(const Call *call, i64 task, const Worker *worker) {
     for (i64 row = first; row < end; row++) lse[row] = -INFINITY;
     each_group(call, batch, head, first, end, forward_group, &f);
     const Grid out = dense_head_of(call->data[AT_OUT], p, batch, head);
-    copy_block(grid_from(out, first, 0), (Grid){(char *)f.merged, F32, padded, 1}, end - first, p->width);
+    copy_block(grid_from(out, first, 0), (Grid){(char *)f.merged, F32, padded, 1}, end - first,
+               p->width);
     for (i64 row = first; row < end; row++)
         if (lse[row] == -INFINITY) lse[row] = INFINITY;
 }

@@ -14,22 +14,33 @@ typedef struct {
 } Backward;
 
 // sums [keys, padded width] += weights [keys, queries] times rows [queries, padded width].
-static void add_to_keys(float *sums, const float *weights, const float *rows, const Pair *pair, i64 padded) {
+static void add_to_keys(float *sums, const float *weights, const float *rows, const Pair *pair,
+                        i64 padded) {
     for (i64 d = 0; d < padded; d += TILE_COLS)
-        run_tiles((Tile){.depth = pair->queries, .cols = smaller(TILE_COLS, padded - d), .a = weights,
-                         .a_row = TILE_COLS, .a_step = 1, .b = rows + d, .b_step = padded,
-                         .c = sums + d, .c_row = padded, .add = sums + d, .add_row = padded},
+        run_tiles((Tile){.depth = pair->queries,
+                         .cols = smaller(TILE_COLS, padded - d),
+                         .a = weights,
+                         .a_row = TILE_COLS,
+                         .a_step = 1,
+                         .b = rows + d,
+                         .b_step = padded,
+                         .c = sums + d,
+                         .c_row = padded,
+                         .add = sums + d,
+                         .add_row = padded},
                   pair->keys, 0);
 }
 
 // Turns scores into weights, and the weights' gradients into the scores'.
-static void score_gradients(float *scores, float *gradients, const Pair *pair, const float *lse, const float *mean) {
+static void score_gradients(float *scores, float *gradients, const Pair *pair, const float *lse,
+                            const float *mean) {
     EACH_VECTOR(i, pair->lanes) {
         const vf shift = load(lse + i), centre = load(mean + i);
         for (i64 at = i; at < pair->keys * TILE_COLS; at += TILE_COLS) {
             const vf weight = exp_weight(load(scores + at) - shift);
             store(scores + at, weight);
-            store(gradients + at, pick(weight == 0.0f, splat(0), weight * (load(gradients + at) - centre)));
+            store(gradients + at,
+                  pick(weight == 0.0f, splat(0), weight * (load(gradients + at) - centre)));
         }
     }
 }
@@ -39,70 +50,88 @@ static void store_score_gradients(const Call *call, const Pair *pair, const floa
     const Group *g = pair->group;
     for (i64 i = 0; i < pair->queries; i++) {
         const i64 row = (g->batch * p->heads + g->head) * p->queries + g->row[pair->first + i];
-        copy_elements((float *)call->data[AT_DSCORES] + row * p->keys + pair->key, 1, gradients + i, TILE_COLS, pair->keys, 4);
+        copy_elements((float *)call->data[AT_DSCORES] + row * p->keys + pair->key, 1, gradients + i,
+                      TILE_COLS, pair->keys, 4);
     }
+}
+
+// A group's queries and their gradients, as rows and as panels.
+typedef struct {
+    const Backward *task;
+    float *q_rows, *dout_rows, *q, *dout, *dq, *scores, *gradients;
+    float lse[GROUP];
+    float mean[GROUP];  // of the weights' gradients under the weights, which equals dout . out
+} Queries;
+
+static void load_queries(const Call *call, const Group *g, Queries *q) {
+    const Attention *p = call->plan;
+    const i64 width = p->width, padded = round_up(width, LANES);
+    const float *lse = lse_of(call, g->batch, g->head);
+    float *out_rows = q->q_rows;  // until the queries take their place
+    gather_rows(q->dout_rows, dense_head_of(call->data[AT_DOUT], p, g->batch, g->head), g, width,
+                1);
+    gather_rows(out_rows, dense_head_of(call->data[AT_OUT], p, g->batch, g->head), g, width, 1);
+    for (i64 i = 0; i < g->count; i++) {
+        vf sum = {0};
+        EACH_VECTOR(d, width)
+            sum += load(q->dout_rows + i * padded + d) * load(out_rows + i * padded + d);
+        q->mean[i] = lane_sum(sum), q->lse[i] = lse[g->row[i]];
+    }
+    for (i64 i = g->count; i % LANES; i++) q->mean[i] = 0, q->lse[i] = INFINITY;
+    const Grid queries = head_of(call->data[AT_Q], p, p->q_stride, g->batch, g->head);
+    gather_rows(q->q_rows, queries, g, width, (float)call->scalars[0]);
+    // A query that sees no key gives nothing to any, even if it is NaN.
+    for (i64 i = 0; i < g->count; i++) {
+        if (q->lse[i] != INFINITY) continue;
+        memset(q->q_rows + i * padded, 0, padded * sizeof(float));
+        memset(q->dout_rows + i * padded, 0, padded * sizeof(float));
+    }
+    rows_to_panels(q->q, q->q_rows, g->count, width);
+    rows_to_panels(q->dout, q->dout_rows, g->count, width);
+}
+
+static void backward_pair(const Call *call, const Pair *pair, const Keys *keys, void *state) {
+    const Queries *q = state;
+    const i64 width = ((const Attention *)call->plan)->width, padded = round_up(width, LANES);
+    const i64 first = pair->first, key = pair->key;
+    times_panel(q->scores, keys->k, q->q + first * width, pair, width, keys->ahead);
+    mask_scores(call, pair, q->scores);
+    times_panel(q->gradients, keys->v, q->dout + first * width, pair, width, keys->ahead);
+    score_gradients(q->scores, q->gradients, pair, q->lse + first, q->mean + first);
+    if (call->data[AT_DSCORES]) store_score_gradients(call, pair, q->gradients);
+    add_to_keys(q->task->dv + key * padded, q->scores, q->dout_rows + first * padded, pair, padded);
+    add_to_keys(q->task->dk + key * padded, q->gradients, q->q_rows + first * padded, pair, padded);
+    add_weighted_rows(q->dq + first * width, NULL, keys->k, keys->k_finite, q->gradients, pair,
+                      width);
 }
 
 static void backward_group(const Call *call, const Group *g, void *state) {
     const Attention *p = call->plan;
     const Backward *b = state;
     const float scale = (float)call->scalars[0];
-    const i64 width = p->width, padded = round_up(width, LANES), lanes = round_up(g->count, TILE_COLS);
-    float *q_rows = b->memory, *dout_rows = q_rows + lanes * padded, *q = dout_rows + lanes * padded;
-    float *dout = q + lanes * padded, *dq = dout + lanes * padded, *scores = dq + lanes * padded;
-    float *gradients = scores + KEY_TILE * TILE_COLS, lse[GROUP], mean[GROUP];
-    Keys keys;
-    start_keys(call, g, &keys, gradients + KEY_TILE * TILE_COLS);
+    const i64 width = p->width, padded = round_up(width, LANES);
+    const i64 size = round_up(g->count, TILE_COLS) * padded, tile = KEY_TILE * TILE_COLS;
+    Queries q;
+    q.task = b, q.q_rows = b->memory, q.dout_rows = q.q_rows + size, q.q = q.dout_rows + size;
+    q.dout = q.q + size;
+    q.dq = q.dout + size;
+    q.scores = q.dq + size;
+    q.gradients = q.scores + tile;
+    load_queries(call, g, &q);
+    memset(q.dq, 0, size * sizeof(float));
 
-    // `mean` is the weighted mean of the weights' gradients, which equals dout . out.
-    gather_rows(dout_rows, dense_head_of(call->data[AT_DOUT], p, g->batch, g->head), g, width, 1);
-    gather_rows(q_rows, dense_head_of(call->data[AT_OUT], p, g->batch, g->head), g, width, 1);
-    for (i64 i = 0; i < lanes; i++) {
-        vf sum = {0};
-        EACH_VECTOR(d, i < g->count ? width : 0) sum += load(dout_rows + i * padded + d) * load(q_rows + i * padded + d);
-        mean[i] = lane_sum(sum), lse[i] = i < g->count ? lse_of(call, g->batch, g->head)[g->row[i]] : INFINITY;
-    }
-    gather_rows(q_rows, head_of(call->data[AT_Q], p, p->q_stride, g->batch, g->head), g, width, scale);
-    for (i64 i = 0; i < g->count; i++) {  // a query that sees no key gives nothing to any, even if NaN
-        if (lse[i] != INFINITY) continue;
-        memset(q_rows + i * padded, 0, padded * sizeof(float));
-        memset(dout_rows + i * padded, 0, padded * sizeof(float));
-    }
-    rows_to_panels(q, q_rows, g->count, width);
-    rows_to_panels(dout, dout_rows, g->count, width);
-    memset(dq, 0, lanes * width * sizeof *dq);
-    Reach reach[GROUP / TILE_COLS], all = reach_of(g, 0, g->count);
-    for (i64 first = 0; first < g->count; first += TILE_COLS)
-        reach[first / TILE_COLS] = reach_of(g, first, pair_of(g, first).queries);
+    each_pair(call, g, q.gradients + tile, b->dk, b->dv - b->dk, backward_pair, &q);
 
-    for (i64 key = all.start; key < all.end; key += KEY_TILE) {
-        const i64 end = smaller(key + KEY_TILE, all.end);
-        next_keys(&keys, key, end, all.end, width);
-        want_runs(&keys.ahead, (char *)(b->dk + end * padded), 2, (b->dv - b->dk) * sizeof(float),
-                  smaller(KEY_TILE, all.end - end) * padded * sizeof(float));
-        for (i64 first = 0; first < g->count; first += TILE_COLS) {
-            Pair pair = pair_of(g, first);
-            if (!fit_pair(call, &pair, reach[first / TILE_COLS], key, end)) continue;
-            const i64 skipped = (pair.key - key) * padded;
-            times_panel(scores, keys.k + skipped, q + first * width, &pair, width, &keys.ahead);
-            mask_scores(call, &pair, scores);
-            times_panel(gradients, keys.v + skipped, dout + first * width, &pair, width, &keys.ahead);
-            score_gradients(scores, gradients, &pair, lse + first, mean + first);
-            if (call->data[AT_DSCORES]) store_score_gradients(call, &pair, gradients);
-            add_to_keys(b->dv + pair.key * padded, scores, dout_rows + first * padded, &pair, padded);
-            add_to_keys(b->dk + pair.key * padded, gradients, q_rows + first * padded, &pair, padded);
-            add_weighted_rows(dq + first * width, NULL, keys.k + skipped, keys.k_finite, gradients, &pair, width);
-        }
-    }
-
-    panels_to_rows(q_rows, dq, g->count, width);
+    panels_to_rows(q.q_rows, q.dq, g->count, width);
     const Grid out = head_of(call->data[AT_DQ], p, p->dq_stride, g->batch, g->head);
     for (i64 i = 0; i < g->count; i++) {
         float *sum = b->dq ? b->dq + (g->row[i] - b->first) * padded : NULL;
         EACH_VECTOR(d, width) {
-            const vf x = load(q_rows + i * padded + d) * scale;
-            if (sum) store(sum + d, load(sum + d) + x);
-            else put(line_of(out, g->row[i], width), d, x);
+            const vf x = load(q.q_rows + i * padded + d) * scale;
+            if (sum)
+                store(sum + d, load(sum + d) + x);
+            else
+                put(line_of(out, g->row[i], width), d, x);
         }
     }
 }
@@ -117,7 +146,8 @@ static void store_key_gradients(const Call *call, i64 owner, const float *sums) 
         for (i64 j = 0; j < p->keys; j++)
             EACH_VECTOR(d, p->width) {
                 vf sum = {0};
-                for (i64 part = 0; part < p->parts; part++) sum += load(sums + (2 * part + which) * size + j * padded + d);
+                for (i64 part = 0; part < p->parts; part++)
+                    sum += load(sums + (2 * part + which) * size + j * padded + d);
                 put(line_of(out, j, p->width), d, sum);
             }
     }
@@ -125,25 +155,34 @@ static void store_key_gradients(const Call *call, i64 owner, const float *sums) 
 
 static void attention_backward_task(const Call *call, i64 task, const Worker *worker) {
     const Attention *p = call->plan;
-    const i64 padded = round_up(p->width, LANES), size = p->keys * padded, shared = p->heads / p->kv_heads;
+    const i64 padded = round_up(p->width, LANES);
+    const i64 size = p->keys * padded;
+    const i64 shared = p->heads / p->kv_heads;
     const i64 owner = task / p->parts, batch = owner / p->kv_heads;
     const i64 holders = p->parts > 1 ? p->batch * p->kv_heads * p->parts : call->threads;
     float *scratch = (float *)call->data[AT_SCRATCH];
-    Backward b = {(float *)worker->memory, scratch + 2 * size * (p->parts > 1 ? task : worker->slot)};
+    Backward b = {(float *)worker->memory,
+                  scratch + 2 * size * (p->parts > 1 ? task : worker->slot)};
     b.dv = b.dk + size;
-    if (call->data[AT_CHOSEN]) b.dq = scratch + 2 * size * holders + worker->slot * p->range * padded;
+    if (call->data[AT_CHOSEN])
+        b.dq = scratch + 2 * size * holders + worker->slot * p->range * padded;
     memset(b.dk, 0, 2 * size * sizeof(float));
 
-    for (i64 item = task % p->parts; item < shared * parts_of(p->queries, p->range); item += p->parts) {
+    for (i64 item = task % p->parts; item < shared * parts_of(p->queries, p->range);
+         item += p->parts) {
         const i64 head = owner % p->kv_heads * shared + item % shared;
-        const i64 first = b.first = item / shared * p->range, rows = smaller(p->range, p->queries - first);
+        const i64 first = b.first = item / shared * p->range;
+        const i64 rows = smaller(p->range, p->queries - first);
         if (call->data[AT_DSCORES])
-            memset((float *)call->data[AT_DSCORES] + ((batch * p->heads + head) * p->queries + first) * p->keys, 0,
-                   rows * p->keys * sizeof(float));
+            memset((float *)call->data[AT_DSCORES] +
+                       ((batch * p->heads + head) * p->queries + first) * p->keys,
+                   0, rows * p->keys * sizeof(float));
         if (b.dq) memset(b.dq, 0, rows * padded * sizeof(float));
         each_group(call, batch, head, first, first + rows, backward_group, &b);
         const Grid dq = head_of(call->data[AT_DQ], p, p->dq_stride, batch, head);
-        if (b.dq) copy_block(grid_from(dq, first, 0), (Grid){(char *)b.dq, F32, padded, 1}, rows, p->width);
+        if (b.dq)
+            copy_block(grid_from(dq, first, 0), (Grid){(char *)b.dq, F32, padded, 1}, rows,
+                       p->width);
     }
     if (p->parts == 1) store_key_gradients(call, owner, b.dk);
 }

@@ -43,8 +43,10 @@ INLINE const Constant *constants_of(const Program *p) {
 static void set_constants(const Program *p, const double *scalars, Register *regs, i64 count) {
     for (const Constant *c = constants_of(p); c < constants_of(p) + p->constants; c++) {
         vf value = (vf)((vu){0} + (uint32_t)c->value);
-        if (c->scalar >= 0 && c->is_float) value = splat((float)scalars[c->scalar]);
-        else if (c->scalar >= 0) value = (vf)((vu){0} + (uint32_t)(i64)scalars[c->scalar]);
+        if (c->scalar >= 0 && c->is_float)
+            value = splat((float)scalars[c->scalar]);
+        else if (c->scalar >= 0)
+            value = (vf)((vu){0} + (uint32_t)(i64)scalars[c->scalar]);
         EACH_VECTOR(i, smaller(count, BLOCK)) store(regs[c->reg] + i, value);
     }
 }
@@ -101,8 +103,10 @@ static void run_block(const Program *p, Register *regs, const Grid *grids, i64 r
     for (i64 i = 0; i < p->inputs; i++) {
         Grid from = grid_from(grids[i], row, col);
         i64 reg = p->operand[i].reg;
-        if (in_place(from, rows, cols)) value[reg] = (float *)from.at;
-        else copy_block((Grid){(char *)regs[reg], F32, cols, 1}, from, rows, cols);
+        if (in_place(from, rows, cols))
+            value[reg] = (float *)from.at;
+        else
+            copy_block((Grid){(char *)regs[reg], F32, cols, 1}, from, rows, cols);
     }
     EACH_VECTOR(i, p->index_reg < 0 ? 0 : count)
         store(regs[p->index_reg] + i, (vf)((vu)lane_numbers() + index + (uint32_t)i));
@@ -158,7 +162,8 @@ static void elementwise_task(const Call *call, i64 task, const Worker *worker) {
         if (located != matrix)
             locate(&e->program, call->data, e->shape, e->axes - 2, located = matrix, grids);
         run_block(&e->program, regs, grids, row, col, smaller(e->block_rows, rows - row),
-                  smaller(e->block_cols, cols - col), (uint32_t)((matrix * rows + row) * cols + col));
+                  smaller(e->block_cols, cols - col),
+                  (uint32_t)((matrix * rows + row) * cols + col));
         if ((col += e->block_cols) >= cols) col = 0, row += e->block_rows;
         if (row >= rows) row = 0, matrix++;
     }

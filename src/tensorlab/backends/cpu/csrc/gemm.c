@@ -17,7 +17,7 @@ typedef struct {
     i64 block_m, block_n, block_k;
     i64 prefetch;  // the operands are too large to be in the cache already
     Addend bias, addend;
-    i64 direct;  // the sums are the only output, so they go straight there
+    i64 direct;        // the sums are the only output, so they go straight there
     Program epilogue;  // over [batch0, batch1, m, n]; its first input is the sums
 } Gemm;
 
@@ -43,8 +43,10 @@ static void find_block(const Call *call, i64 task, Block *block, Grid *bias, Gri
     const i64 batch = task / (down * across), row = task / across % down * g->block_m;
     const i64 col = block->col = task % across * g->block_n;
     block->rows = smaller(g->block_m, g->m - row), block->cols = smaller(g->block_n, g->n - col);
-    block->a = grid_from(matrix_at(call->data[g->a_position], g->a_dtype, g->a_stride, g, batch), row, 0);
-    block->b = grid_from(matrix_at(call->data[g->b_position], g->b_dtype, g->b_stride, g, batch), 0, col);
+    block->a =
+        grid_from(matrix_at(call->data[g->a_position], g->a_dtype, g->a_stride, g, batch), row, 0);
+    block->b =
+        grid_from(matrix_at(call->data[g->b_position], g->b_dtype, g->b_stride, g, batch), 0, col);
     locate(&g->epilogue, call->data, g->batch, 2, batch, block->grids);
     for (i64 i = 1; i < g->epilogue.inputs + g->epilogue.outputs; i++)
         block->grids[i] = grid_from(block->grids[i], row, col);
@@ -58,12 +60,14 @@ static void find_block(const Call *call, i64 task, Block *block, Grid *bias, Gri
 }
 
 // Sends `rows` rows of sums, which belong at `row` of the block, through the epilogue.
-INLINE void run_epilogue(const Program *p, Register *regs, Block *block, Grid sums, i64 row, i64 rows) {
+INLINE void run_epilogue(const Program *p, Register *regs, Block *block, Grid sums, i64 row,
+                         i64 rows) {
     const i64 cols = block->cols, step = cols > BLOCK / 4 ? 1 : BLOCK / cols;
     block->grids[0] = grid_from(sums, -row, 0);
     for (i64 r = row; r < row + rows; r += step)
         for (i64 c = 0; c < cols; c += BLOCK)
-            run_block(p, regs, block->grids, r, c, smaller(step, row + rows - r), smaller(BLOCK, cols - c), 0);
+            run_block(p, regs, block->grids, r, c, smaller(step, row + rows - r),
+                      smaller(BLOCK, cols - c), 0);
 }
 
 // Queues the share of a rows x cols matrix that is due before strip `strip` of `strips`.
@@ -82,26 +86,32 @@ INLINE void want_for_strip(Ahead *ahead, const Gemm *g, const Block *block, Grid
                            i64 row, i64 first) {
     const Program *epilogue = &g->epilogue;
     const i64 rows = block->rows, cols = block->cols, now = smaller(TILE_ROWS, rows - row);
-    const i64 depth = smaller(g->block_k, g->k - first), next_depth = smaller(g->block_k, g->k - first - depth);
+    const i64 depth = smaller(g->block_k, g->k - first);
+    const i64 next_depth = smaller(g->block_k, g->k - first - depth);
     const i64 next_rows = smaller(TILE_ROWS, rows - row - now), band_row = row / A_BAND * A_BAND;
     ahead->next = ahead->count = 0;
     for (i64 i = 1; !g->direct && !next_depth && i < epilogue->inputs + epilogue->outputs; i++)
         want(ahead, grid_from(block->grids[i], row, 0), now, cols);
-    if (g->direct) want(ahead, grid_from(block->grids[epilogue->inputs], row + now, 0), next_rows, cols);
+    if (g->direct)
+        want(ahead, grid_from(block->grids[epilogue->inputs], row + now, 0), next_rows, cols);
     if (addend.at && !first) want(ahead, grid_from(addend, row + now, 0), next_rows, cols);
     if (pack_a) {
         const int wraps = band_row + A_BAND >= rows;
         const i64 next_row = wraps ? 0 : band_row + A_BAND;
         want_share(ahead, grid_from(block->a, next_row, wraps ? first + depth : first),
                    smaller(A_BAND, rows - next_row), wraps ? next_depth : depth,
-                   (row - band_row) / TILE_ROWS, parts_of(smaller(A_BAND, rows - band_row), TILE_ROWS));
+                   (row - band_row) / TILE_ROWS,
+                   parts_of(smaller(A_BAND, rows - band_row), TILE_ROWS));
     } else {
         want(ahead, grid_from(block->a, row + now, first), next_rows, depth);
     }
     // The next part of B comes last of all, so that it is not pushed out again.
-    const i64 strips = parts_of(rows, TILE_ROWS), late = smaller(strips, 32), left = strips - row / TILE_ROWS;
+    const i64 strips = parts_of(rows, TILE_ROWS);
+    const i64 late = smaller(strips, 32);
+    const i64 left = strips - row / TILE_ROWS;
     if (next_depth && !g->prepacked && left <= late)
-        want_share(ahead, grid_from(block->b, first + depth, 0), next_depth, cols, late - left, late);
+        want_share(ahead, grid_from(block->b, first + depth, 0), next_depth, cols, late - left,
+                   late);
 }
 
 static void gemm_task(const Call *call, i64 task, const Worker *worker) {
@@ -126,7 +136,10 @@ static void gemm_task(const Call *call, i64 task, const Worker *worker) {
     const int keep_sums = g->direct || g->k > g->block_k;  // else one strip of them is enough
     set_constants(epilogue, call->scalars, regs, BLOCK);
     Ahead ahead;
-    Tile tile = {.a_step = 1, .b_step = TILE_COLS, .c_row = sums.row_stride, .ahead = g->prefetch ? &ahead : NULL};
+    Tile tile = {.a_step = 1,
+                 .b_step = TILE_COLS,
+                 .c_row = sums.row_stride,
+                 .ahead = g->prefetch ? &ahead : NULL};
 
     for (i64 first = 0; first < g->k; first += g->block_k) {
         const i64 depth = smaller(g->block_k, g->k - first), words = parts_of(depth, per_word);
@@ -136,8 +149,9 @@ static void gemm_task(const Call *call, i64 task, const Worker *worker) {
             panel_stride = g->k * TILE_COLS;
             panels = (float *)call->data[2] + block.col * g->k + first * TILE_COLS;
         } else {
-            pack((Panels){packed_b, TILE_COLS, TILE_COLS, panel_stride}, grid_from(block.b, first, 0),
-                 depth, cols, g->pairs ? ROW_PAIRS : SINGLE, g->operands);
+            pack((Panels){packed_b, TILE_COLS, TILE_COLS, panel_stride},
+                 grid_from(block.b, first, 0), depth, cols, g->pairs ? ROW_PAIRS : SINGLE,
+                 g->operands);
         }
 
         for (i64 row = 0; row < rows; row += TILE_ROWS) {
@@ -167,7 +181,8 @@ static void gemm_task(const Call *call, i64 task, const Worker *worker) {
                 }
                 run_tile(&tile, now, g->pairs);
             }
-            if (!g->direct && first + depth == g->k) run_epilogue(epilogue, regs, &block, strip, row, now);
+            if (!g->direct && first + depth == g->k)
+                run_epilogue(epilogue, regs, &block, strip, row, now);
         }
     }
 }

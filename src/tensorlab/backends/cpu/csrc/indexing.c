@@ -1,5 +1,5 @@
-// gather, scatter and scatter_add. table: [outer, size, inner]; indices, values: [outer, count, inner].
-// All indices are checked first, so a bad one changes nothing.
+// gather, scatter and scatter_add. table: [outer, size, inner]; indices, values: [outer, count,
+// inner]. All indices are checked first, so a bad one changes nothing.
 
 typedef struct {
     i64 outer, size, count, inner, wrap;
@@ -35,8 +35,10 @@ INLINE void move_row(const Indexing *p, int mode, char *table, const int32_t *in
         char *value = values + (a * vs[0] + m * vs[1] + c * vs[2]) * values_width;
         if (mode == SCATTER_ADD) {
             Line to = {entry, F32, ts[2], run}, from = {value, p->values_dtype, vs[2], run};
-            if (run == 1) put_one(to, 0, get_one(to, 0) + get_one(from, 0));
-            else EACH_VECTOR(i, run) put(to, i, get(to, i) + get(from, i));
+            if (run == 1)
+                put_one(to, 0, get_one(to, 0) + get_one(from, 0));
+            else
+                EACH_VECTOR(i, run) put(to, i, get(to, i) + get(from, i));
         } else if (run > 1 && ts[2] == 1 && vs[2] == 1) {
             memcpy(mode == GATHER ? value : entry, mode == GATHER ? entry : value, run * p->width);
         } else if (mode == GATHER) {
@@ -52,7 +54,8 @@ static void gather_task(const Call *call, i64 task, const Worker *worker) {
     const Indexing *p = call->plan;
     char *const *data = call->data;
     EACH_OF_TASK(row, task, p->task_items, p->items)
-        move_row(p, GATHER, data[0], (int32_t *)data[1], data[2], row / p->count, row % p->count, 0, p->inner);
+        move_row(p, GATHER, data[0], (int32_t *)data[1], data[2], row / p->count, row % p->count, 0,
+                 p->inner);
 }
 
 // An item is a band of columns, taken in the order of the indices: no two tasks write one element,

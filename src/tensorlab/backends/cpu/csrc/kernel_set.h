@@ -13,6 +13,7 @@
 #include "quantized.c"
 #include "softmax.c"
 #include "norm.c"
+#include "attention_tiles.c"
 #include "attention.c"
 #include "attention_backward.c"
 #include "attention_decode.c"

@@ -10,10 +10,10 @@ static void fma_task(const Call *call, i64 task, const Worker *worker) {
     const Limit *p = call->plan;
     const vf factor = splat((float)call->scalars[0]), term = splat((float)call->scalars[1]);
     vf x[12], total = {0};
-    UNROLL for (int i = 0; i < 12; i++) x[i] = term * (float)(i + 1);
+    UNROLLED(i, 12) x[i] = term * (float)(i + 1);
     for (i64 round = p->count; round > 0; round--)
-        UNROLL for (int i = 0; i < 12; i++) x[i] = x[i] * factor + term;
-    UNROLL for (int i = 0; i < 12; i++) total += x[i];
+        UNROLLED(i, 12) x[i] = x[i] * factor + term;
+    UNROLLED(i, 12) total += x[i];
     ((float *)call->data[0])[task] = lane_sum(total);
 }
 
@@ -23,7 +23,8 @@ static void read_task(const Call *call, i64 task, const Worker *worker) {
     const float *at = (float *)call->data[0] + task * p->count;
     const i64 quarter = p->count / 4;
     vf sum[4] = {{0}};
-    EACH_VECTOR(i, quarter) UNROLL for (int s = 0; s < 4; s++) sum[s] += load(at + s * quarter + i);
+    EACH_VECTOR(i, quarter)
+        UNROLLED(s, 4) sum[s] += load(at + s * quarter + i);
     ((float *)call->data[1])[task] = lane_sum(sum[0] + sum[1] + sum[2] + sum[3]);
 }
 

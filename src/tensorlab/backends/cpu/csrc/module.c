@@ -147,7 +147,8 @@ static PyObject *run_bound(PyObject *module, PyObject *list) {
     Py_ssize_t position = 0, count = PyTuple_GET_SIZE(records);
     i64 bad_index = 0;
     PyThreadState *thread = PyEval_SaveThread();
-    while (position < count && !execute(PyTuple_GET_ITEM(records, position), &bad_index)) position++;
+    while (position < count && !execute(PyTuple_GET_ITEM(records, position), &bad_index))
+        position++;
     PyEval_RestoreThread(thread);
     Py_DECREF(records);
     if (position == count) Py_RETURN_NONE;

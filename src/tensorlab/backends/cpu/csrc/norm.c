@@ -21,7 +21,8 @@ INLINE Moments moments_of(Line x, i64 centered, float eps) {
     }
     const double residue = centered ? sum_total(&gaps) * share : 0;
     const float variance = (float)(sum_total(&squares) * share - residue * residue);
-    return (Moments){mean, (float)residue, 1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + eps)};
+    return (Moments){mean, (float)residue,
+                     1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + eps)};
 }
 
 // `line`, known at compile time to be whole vectors of float32 if `plain`.
@@ -38,9 +39,11 @@ INLINE int all_plain(const Rows *p) {
 // x, weight?, bias? -> y
 INLINE void norm_rows(const Call *call, i64 task, const int plain) {
     const Rows *p = call->plan;
-    const Line weight = assuming(operand_row(call, 1, 0), plain), bias = assuming(operand_row(call, 2, 0), plain);
+    const Line weight = assuming(operand_row(call, 1, 0), plain);
+    const Line bias = assuming(operand_row(call, 2, 0), plain);
     EACH_ROW(row) {
-        const Line x = assuming(operand_row(call, 0, row), plain), y = assuming(operand_row(call, 3, row), plain);
+        const Line x = assuming(operand_row(call, 0, row), plain);
+        const Line y = assuming(operand_row(call, 3, row), plain);
         const Moments m = moments_of(x, p->option, (float)call->scalars[0]);
         EACH_VECTOR(i, x.count) {
             vf value = normalized(get(x, i), m);
@@ -51,8 +54,10 @@ INLINE void norm_rows(const Call *call, i64 task, const int plain) {
 }
 
 static void norm_task(const Call *call, i64 task, const Worker *worker) {
-    if (all_plain(call->plan)) norm_rows(call, task, 1);
-    else norm_rows(call, task, 0);
+    if (all_plain(call->plan))
+        norm_rows(call, task, 1);
+    else
+        norm_rows(call, task, 0);
 }
 
 static int norm(Call *call) { return run_rows(call, norm_task); }
@@ -66,7 +71,8 @@ INLINE void norm_backward_rows(const Call *call, i64 task, const int plain) {
     float *dweight = (float *)call->data[6] + 2 * task * padded, *dbias = dweight + padded;
     memset(dweight, 0, 2 * padded * sizeof *dweight);
     EACH_ROW(row) {
-        const Line x = assuming(operand_row(call, 0, row), plain), dy = assuming(operand_row(call, 2, row), plain);
+        const Line x = assuming(operand_row(call, 0, row), plain);
+        const Line dy = assuming(operand_row(call, 2, row), plain);
         const Line dx = assuming(operand_row(call, 3, row), plain);
         const Moments m = moments_of(x, p->option, (float)call->scalars[0]);
         Sum plain_sum = {0}, along_sum = {0};
@@ -88,8 +94,10 @@ INLINE void norm_backward_rows(const Call *call, i64 task, const int plain) {
 }
 
 static void norm_backward_task(const Call *call, i64 task, const Worker *worker) {
-    if (all_plain(call->plan)) norm_backward_rows(call, task, 1);
-    else norm_backward_rows(call, task, 0);
+    if (all_plain(call->plan))
+        norm_backward_rows(call, task, 1);
+    else
+        norm_backward_rows(call, task, 0);
 }
 
 static int norm_backward(Call *call) {

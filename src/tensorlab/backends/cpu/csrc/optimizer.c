@@ -12,7 +12,9 @@ typedef struct {
     Member member[];
 } Many;
 
-INLINE i64 many_tasks(const Many *p) { return parts_of(p->member[p->count - 1].end, p->task_elements); }
+INLINE i64 many_tasks(const Many *p) {
+    return parts_of(p->member[p->count - 1].end, p->task_elements);
+}
 
 // The part of tensor `t` that belongs to a task, as a line of `data`.
 INLINE Line part_of(const Many *p, i64 t, i64 task, char *data, i64 dtype) {
@@ -39,7 +41,8 @@ static int sum_squares(Call *call) {
     const Many *p = call->plan;
     parallel_for(call, many_tasks(p), sum_squares_task);
     double total = 0;
-    for (i64 task = 0; task < many_tasks(p); task++) total += ((double *)call->data[p->count + 1])[task];
+    for (i64 task = 0; task < many_tasks(p); task++)
+        total += ((double *)call->data[p->count + 1])[task];
     *(float *)call->data[p->count] = (float)total;
     return 0;
 }

@@ -62,17 +62,22 @@ INLINE void pack_as(Panels to, Grid from, i64 rows, i64 cols, const i64 pairing,
         EACH_VECTOR(col, word_cols) {
             vf square[LANES];
             // Most squares lie wholly inside, and skip the checks at the edges.
-            const i64 row_span = LANES << (pairing == ROW_PAIRS), col_span = LANES << (pairing == COLUMN_PAIRS);
+            const i64 row_span = pairing == ROW_PAIRS ? 2 * LANES : LANES;
+            const i64 col_span = pairing == COLUMN_PAIRS ? 2 * LANES : LANES;
             const i64 top = row * row_span / LANES, left = col * col_span / LANES;
-            if (__builtin_constant_p(from.dtype) && top + row_span <= rows && left + col_span <= cols) {
+            if (__builtin_constant_p(from.dtype) && top + row_span <= rows &&
+                left + col_span <= cols) {
                 const Grid inside = grid_from(from, top, left);
-                UNROLL for (int i = 0; i < LANES; i++) square[i] = words_at(inside, row_span, col_span, i, 0, pairing, round);
+                UNROLLED(i, LANES)
+                    square[i] = words_at(inside, row_span, col_span, i, 0, pairing, round);
                 transpose(square);
-                UNROLL for (int i = 0; i < LANES; i++) store(column + (col + i) * to.row_stride, square[i]);
+                UNROLLED(i, LANES) store(column + (col + i) * to.row_stride, square[i]);
                 continue;
             }
-            _Pragma("GCC unroll 1") for (int i = 0; i < LANES; i++)
-                square[i] = row + i < word_rows ? words_at(from, rows, cols, row + i, col, pairing, round) : (vf){0};
+            const i64 present = smaller(LANES, word_rows - row);
+            memset(square, 0, sizeof square);
+            for (i64 i = 0; i < present; i++)
+                square[i] = words_at(from, rows, cols, row + i, col, pairing, round);
             transpose(square);
             for (i64 i = 0; i < smaller(LANES, word_cols - col); i++)
                 store(column + (col + i) * to.row_stride, square[i]);
@@ -85,9 +90,11 @@ INLINE void pack_folded(Panels to, Grid from, i64 rows, i64 cols, const i64 pair
                         const int transposing) {
     const int as_is = from.col_stride == 1 && (pairing != SINGLE || round == F32);
     if (as_is && from.dtype == F32)
-        pack_as(to, (Grid){from.at, F32, from.row_stride, 1}, rows, cols, pairing, F32, transposing);
+        pack_as(to, (Grid){from.at, F32, from.row_stride, 1}, rows, cols, pairing, F32,
+                transposing);
     else if (as_is && from.dtype == BF16)
-        pack_as(to, (Grid){from.at, BF16, from.row_stride, 1}, rows, cols, pairing, F32, transposing);
+        pack_as(to, (Grid){from.at, BF16, from.row_stride, 1}, rows, cols, pairing, F32,
+                transposing);
     else
         pack_as(to, from, rows, cols, pairing, round, transposing);
 }

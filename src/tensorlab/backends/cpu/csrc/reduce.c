@@ -8,9 +8,9 @@ enum { REDUCE_SUM, REDUCE_MAX, REDUCE_MIN };
 typedef struct {
     i64 kind, dtype, out_dtype;
     i64 outer, length, inner, stride[3];
-    i64 by_columns;       // vectors run along `inner`, rather than along `length`
+    i64 by_columns;         // vectors run along `inner`, rather than along `length`
     i64 items, task_items;  // an item is one result, or REDUCE_COLS of them if by_columns
-    i64 pieces;           // `length` is cut into these; with several, scratch is double [pieces, results]
+    i64 pieces;  // `length` is cut into these; with several, scratch is double [pieces, results]
 } Reduce;
 
 // A minimum is the maximum of the negated values, and is negated back when it is stored.
@@ -41,7 +41,8 @@ static void reduce_columns(i64 kind, Grid x, i64 rows, i64 cols, double *totals)
             if (kind == REDUCE_SUM)
                 EACH_VECTOR(i, cols) store(run + i, load(run + i) + get(line, i));
             else
-                EACH_VECTOR(i, cols) store(run + i, maximum(load(run + i), signed_for(kind, get(line, i))));
+                EACH_VECTOR(i, cols)
+                    store(run + i, maximum(load(run + i), signed_for(kind, get(line, i))));
         }
         if (start == 0)
             for (i64 i = 0; i < cols; i++) totals[i] = run[i];
@@ -70,13 +71,19 @@ static void reduce_task(const Call *call, i64 task, const Worker *worker) {
     const i64 width = r->by_columns ? REDUCE_COLS : 1, across = parts_of(r->inner, width);
     double totals[REDUCE_COLS];
     EACH_OF_TASK(item, task / r->pieces, r->task_items, r->items) {
-        i64 outer = item / across, col = item % across * width, cols = smaller(width, r->inner - col);
+        i64 outer = item / across;
+        i64 col = item % across * width;
+        i64 cols = smaller(width, r->inner - col);
         Grid x = grid_from(reduced_grid(call, outer), first, col);
-        if (r->by_columns) reduce_columns(r->kind, x, rows, cols, totals);
-        else totals[0] = reduce_line(r->kind, line_of(flipped(x), 0, rows));
+        if (r->by_columns)
+            reduce_columns(r->kind, x, rows, cols, totals);
+        else
+            totals[0] = reduce_line(r->kind, line_of(flipped(x), 0, rows));
         for (i64 i = 0, position = outer * r->inner + col; i < cols; i++, position++) {
-            if (r->pieces == 1) store_reduced(call, position, totals[i]);
-            else ((double *)call->data[2])[piece * r->outer * r->inner + position] = totals[i];
+            if (r->pieces == 1)
+                store_reduced(call, position, totals[i]);
+            else
+                ((double *)call->data[2])[piece * r->outer * r->inner + position] = totals[i];
         }
     }
 }

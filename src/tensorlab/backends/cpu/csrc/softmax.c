@@ -4,8 +4,8 @@
 // The plan of a kernel that works on each row of dense [rows, cols] operands.
 typedef struct {
     i64 rows, cols, task_rows;
-    i64 option;   // the op's attribute
-    i64 stride;   // of an operand with one value for each row
+    i64 option;    // the op's attribute
+    i64 stride;    // of an operand with one value for each row
     i64 dtype[6];  // of each operand
 } Rows;
 
@@ -31,7 +31,8 @@ static Spread spread_of(Line x) {
     EACH_VECTOR(i, x.count) best = greater_of(first_lanes(get(x, i), x.count - i, -INFINITY), best);
     const float largest = lane_maximum(best);  // a NaN shows in the total
     Sum sum = {0};
-    EACH_VECTOR(i, x.count) sum_add(&sum, first_lanes(exp_weight(get(x, i) - largest), x.count - i, 0));
+    EACH_VECTOR(i, x.count)
+        sum_add(&sum, first_lanes(exp_weight(get(x, i) - largest), x.count - i, 0));
     return (Spread){largest, (float)sum_total(&sum)};
 }
 
@@ -41,20 +42,26 @@ static void softmax_task(const Call *call, i64 task, const Worker *worker) {
         const Line x = operand_row(call, 0, row), y = operand_row(call, 1, row);
         const Spread s = spread_of(x);
         const float factor = p->option ? logf(s.total) : 1 / s.total;
-        if (p->option) EACH_VECTOR(i, x.count) put(y, i, (get(x, i) - s.largest) - factor);
-        else EACH_VECTOR(i, x.count) put(y, i, exp_weight(get(x, i) - s.largest) * factor);
+        if (p->option)
+            EACH_VECTOR(i, x.count) put(y, i, (get(x, i) - s.largest) - factor);
+        else
+            EACH_VECTOR(i, x.count) put(y, i, exp_weight(get(x, i) - s.largest) * factor);
     }
 }
 
 static void softmax_backward_task(const Call *call, i64 task, const Worker *worker) {
     const Rows *p = call->plan;
     EACH_ROW(row) {
-        const Line y = operand_row(call, 0, row), dy = operand_row(call, 1, row), dx = operand_row(call, 2, row);
+        const Line y = operand_row(call, 0, row);
+        const Line dy = operand_row(call, 1, row);
+        const Line dx = operand_row(call, 2, row);
         Sum sum = {0};
         EACH_VECTOR(i, y.count) sum_add(&sum, p->option ? get(dy, i) : get(dy, i) * get(y, i));
         const float total = (float)sum_total(&sum);
-        if (p->option) EACH_VECTOR(i, y.count) put(dx, i, get(dy, i) - exp_weight(get(y, i)) * total);
-        else EACH_VECTOR(i, y.count) put(dx, i, get(y, i) * (get(dy, i) - total));
+        if (p->option)
+            EACH_VECTOR(i, y.count) put(dx, i, get(dy, i) - exp_weight(get(y, i)) * total);
+        else
+            EACH_VECTOR(i, y.count) put(dx, i, get(y, i) * (get(dy, i) - total));
     }
 }
 
@@ -65,7 +72,8 @@ static int has_bad_target(Call *call) {
     const Rows *p = call->plan;
     for (i64 row = 0; row < p->rows; row++) {
         i64 target = ((const int32_t *)call->data[1])[row];
-        if (target != p->option && (target < 0 || target >= p->cols)) return call->bad_index = target, 1;
+        if (target != p->option && (target < 0 || target >= p->cols))
+            return call->bad_index = target, 1;
     }
     return 0;
 }
@@ -96,7 +104,8 @@ static void cross_entropy_backward_task(const Call *call, i64 task, const Worker
         const float dloss = get_one((Line){call->data[2], p->dtype[2], p->stride, p->rows}, row);
         const float factor = dloss / s.total;
         EACH_VECTOR(i, x.count) put(dx, i, exp_weight(get(x, i) - s.largest) * factor);
-        put_one(dx, target, (exp_weight(splat(get_one(x, target) - s.largest))[0] / s.total - 1) * dloss);
+        put_one(dx, target,
+                (exp_weight(splat(get_one(x, target) - s.largest))[0] / s.total - 1) * dloss);
     }
 }
 

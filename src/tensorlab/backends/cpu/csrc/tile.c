@@ -4,7 +4,7 @@
 #define TILE_ROWS 6
 #define TILE_COLS (TILE_VECTORS * LANES)
 
-// Cache lines that the caller will want soon. The tile fetches one each step, behind its arithmetic.
+// Cache lines that the caller will want soon. A tile fetches them behind its arithmetic.
 typedef struct {
     i64 next, count;
     const char *line[2048];
@@ -16,8 +16,8 @@ typedef struct {
     i64 a_row, a_step, b_step;
     float *c;
     i64 c_row;
-    const float *bias;   // [cols], or null
-    const float *add;    // or null; may be c
+    const float *bias;  // [cols], or null
+    const float *add;   // or null; may be c
     i64 add_row;
     const float *scale;  // [cols] for `add`, or null
     Ahead *ahead;        // or null
@@ -64,7 +64,20 @@ OUT_OF_LINE void finish_ragged_tile(const Tile *t, const float *sums, i64 rows) 
         }
 }
 
-#define EACH_SUM(r, v) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+#define EACH_SUM(r, v) \
+    UNROLLED(r, rows)  \
+        UNROLLED(v, vectors)
+
+// One step in depth: a column of A times a row of B.
+INLINE void add_products(vf sum[TILE_ROWS][TILE_VECTORS], const float *a, i64 a_row, const float *b,
+                         const int rows, const int vectors, const int pairs) {
+    vf from_b[TILE_VECTORS];
+    UNROLLED(v, vectors) from_b[v] = load(b + v * LANES);
+    UNROLLED(r, rows) {
+        const vf from_a = splat(a[r * a_row]);
+        UNROLLED(v, vectors) sum[r][v] = multiply_add(sum[r][v], from_a, from_b[v], pairs);
+    }
+}
 
 INLINE void tile_of(const Tile *t, const int rows, const int vectors, const int pairs) {
     vf sum[TILE_ROWS][TILE_VECTORS];
@@ -78,23 +91,14 @@ INLINE void tile_of(const Tile *t, const int rows, const int vectors, const int 
         fetches = smaller(t->ahead->count - t->ahead->next, t->depth / 2);
         t->ahead->next += fetches;
     }
-#define STEP                                                                             \
-    {                                                                                    \
-        vf from_b[TILE_VECTORS];                                                         \
-        UNROLL for (int v = 0; v < vectors; v++) from_b[v] = load(b + v * LANES);        \
-        UNROLL for (int r = 0; r < rows; r++) {                                          \
-            vf from_a = splat(a[r * a_row]);                                             \
-            UNROLL for (int v = 0; v < vectors; v++)                                     \
-                sum[r][v] = multiply_add(sum[r][v], from_a, from_b[v], pairs);           \
-        }                                                                                \
-        a += a_step, b += b_step;                                                        \
+    i64 step = 0;
+    for (; step < 2 * fetches; step += 2, a += 2 * a_step, b += 2 * b_step) {
+        __builtin_prefetch(*line++, 0, 2);
+        add_products(sum, a, a_row, b, rows, vectors, pairs);
+        add_products(sum, a + a_step, a_row, b + b_step, rows, vectors, pairs);
     }
-    for (i64 i = 0; i < fetches; i++) {
-        __builtin_prefetch(line[i], 0, 2);
-        STEP STEP
-    }
-    for (i64 left = t->depth - 2 * fetches; left > 0; left--) STEP
-#undef STEP
+    for (i64 left = t->depth - step; left > 0; left--, a += a_step, b += b_step)
+        add_products(sum, a, a_row, b, rows, vectors, pairs);
 
     if (t->cols < vectors * LANES) {
         float sums[TILE_ROWS * TILE_COLS];
@@ -105,7 +109,8 @@ INLINE void tile_of(const Tile *t, const int rows, const int vectors, const int 
     const float *bias = t->bias, *add = t->add, *scale = t->scale;
     float *c = t->c;
     const i64 add_row = t->add_row, c_row = t->c_row;
-    if (bias) EACH_SUM(r, v) sum[r][v] += load(bias + v * LANES);
+    if (bias)
+        EACH_SUM(r, v) sum[r][v] += load(bias + v * LANES);
     if (add && scale)
         EACH_SUM(r, v) sum[r][v] += load(add + r * add_row + v * LANES) * load(scale + v * LANES);
     else if (add)
@@ -114,6 +119,7 @@ INLINE void tile_of(const Tile *t, const int rows, const int vectors, const int 
 }
 
 // One function for each size, so that the sums stay in registers.
+// clang-format off
 #define EACH_ROW_COUNT(X, vectors, pairs) \
     X(1, vectors, pairs) X(2, vectors, pairs) X(3, vectors, pairs) \
     X(4, vectors, pairs) X(5, vectors, pairs) X(6, vectors, pairs)
@@ -129,9 +135,12 @@ INLINE void tile_of(const Tile *t, const int rows, const int vectors, const int 
 #else
 #define EACH_TILE(X) EACH_SIZE(X, 0)
 #endif
+// clang-format on
 
-#define X(rows, vectors, pairs) \
-    static void tile_##rows##_##vectors##_##pairs(const Tile *t) { tile_of(t, rows, vectors, pairs); }
+#define X(rows, vectors, pairs)                                    \
+    static void tile_##rows##_##vectors##_##pairs(const Tile *t) { \
+        tile_of(t, rows, vectors, pairs);                          \
+    }
 EACH_TILE(X)
 #undef X
 

@@ -5,6 +5,7 @@
 #define OUT_OF_LINE static __attribute__((noinline))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLLED(i, count) UNROLL for (int i = 0; (i) < (count); i++)
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));  // a comparison gives 0 or -1
@@ -86,19 +87,19 @@ INLINE float lane_sum(vf x) {
 }
 
 INLINE float lane_maximum(vf x) {
-    UNROLL for (int n = LANES; n > 1; n /= 2)
-        x = maximum(SHUFFLE(x, x, ZIP_LOW), SHUFFLE(x, x, ZIP_HIGH));
+    UNROLL for (int n = LANES; n > 1; n /= 2) x =
+        maximum(SHUFFLE(x, x, ZIP_LOW), SHUFFLE(x, x, ZIP_HIGH));
     return x[0];
 }
 
 INLINE void transpose(vf rows[LANES]) {
     UNROLL for (int n = LANES; n > 1; n /= 2) {
         vf zipped[LANES];
-        UNROLL for (int i = 0; i < LANES / 2; i++) {
+        UNROLLED(i, LANES / 2) {
             zipped[2 * i] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_LOW);
             zipped[2 * i + 1] = SHUFFLE(rows[i], rows[i + LANES / 2], ZIP_HIGH);
         }
-        UNROLL for (int i = 0; i < LANES; i++) rows[i] = zipped[i];
+        UNROLLED(i, LANES) rows[i] = zipped[i];
     }
 }
 
@@ -216,12 +217,17 @@ INLINE void store_as(void *at, i64 dtype, vf x) {
 // Copies `count` elements of `width` bytes. Strides are in elements.
 INLINE void copy_elements(void *to, i64 to_stride, const void *from, i64 from_stride, i64 count,
                           i64 width) {
-#define COPY(type) \
-    for (i64 i = 0; i < count; i++) ((type *)to)[i * to_stride] = ((const type *)from)[i * from_stride]
-    if (width == 4) COPY(uint32_t);
-    else if (width == 2) COPY(uint16_t);
-    else if (width == 1) COPY(uint8_t);
-    else COPY(uint64_t);
+#define COPY(type)                  \
+    for (i64 i = 0; i < count; i++) \
+    ((type *)to)[i * to_stride] = ((const type *)from)[i * from_stride]
+    if (width == 4)
+        COPY(uint32_t);
+    else if (width == 2)
+        COPY(uint16_t);
+    else if (width == 1)
+        COPY(uint8_t);
+    else
+        COPY(uint64_t);
 #undef COPY
 }
 
@@ -272,8 +278,10 @@ INLINE vf get(Line line, i64 i) {
 
 INLINE void put(Line line, i64 i, vf x) {
     char *at = line.at + i * line.stride * width_of(line.dtype);
-    if (LIKELY(line.stride == 1 && i + LANES <= line.count)) store_as(at, line.dtype, x);
-    else store_slowly(at, line.dtype, line.stride, smaller(line.count - i, LANES), x);
+    if (LIKELY(line.stride == 1 && i + LANES <= line.count))
+        store_as(at, line.dtype, x);
+    else
+        store_slowly(at, line.dtype, line.stride, smaller(line.count - i, LANES), x);
 }
 
 INLINE float get_one(Line line, i64 i) {
@@ -282,8 +290,10 @@ INLINE float get_one(Line line, i64 i) {
 }
 
 INLINE void put_one(Line line, i64 i, float x) {
-    if (LIKELY(line.dtype == F32)) ((float *)line.at)[i * line.stride] = x;
-    else store_slowly(line.at + i * line.stride * width_of(line.dtype), line.dtype, 1, 1, splat(x));
+    if (LIKELY(line.dtype == F32))
+        ((float *)line.at)[i * line.stride] = x;
+    else
+        store_slowly(line.at + i * line.stride * width_of(line.dtype), line.dtype, 1, 1, splat(x));
 }
 
 #define EACH_VECTOR(i, count) for (i64 i = 0; i < (count); i += LANES)
@@ -315,13 +325,16 @@ static void copy_rows(const Grid *to, const Grid *from, i64 rows, i64 cols) {
     for (i64 row = 0; row < rows; row++) {
         const Line target = line_of(*to, row, cols), source = line_of(*from, row, cols);
         i64 i = 0;
-#define CONVERT(to_type, from_type)                               \
-    for (; i < whole; i += LANES)                                 \
-        store_as(target.at + i * width_of(to_type), to_type,      \
-                 load_as(source.at + i * width_of(from_type), from_type))
-        if (words) CONVERT(F32, F32);
-        else if (to_type == F32 && from_type == BF16) CONVERT(F32, BF16);
-        else if (to_type == BF16 && from_type == F32) CONVERT(BF16, F32);
+#define CONVERT(to_type, from_type)                      \
+    for (; i < whole; i += LANES)                        \
+    store_as(target.at + i * width_of(to_type), to_type, \
+             load_as(source.at + i * width_of(from_type), from_type))
+        if (words)
+            CONVERT(F32, F32);
+        else if (to_type == F32 && from_type == BF16)
+            CONVERT(F32, BF16);
+        else if (to_type == BF16 && from_type == F32)
+            CONVERT(BF16, F32);
 #undef CONVERT
         if (source.stride == 0) {
             const vi first = (vi)load_slowly(source.at, from_type, 1, 1);
@@ -348,7 +361,8 @@ INLINE void copy_block(Grid to, Grid from, i64 rows, i64 cols) {
 }
 
 INLINE void copy_line(Line to, Line from) {
-    copy_block((Grid){to.at, to.dtype, 0, to.stride}, (Grid){from.at, from.dtype, 0, from.stride}, 1, to.count);
+    copy_block((Grid){to.at, to.dtype, 0, to.stride}, (Grid){from.at, from.dtype, 0, from.stride},
+               1, to.count);
 }
 
 // The range of `total` items that task `index` takes, at `each` a task.

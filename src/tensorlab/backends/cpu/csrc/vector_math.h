@@ -30,7 +30,7 @@ INLINE vf times_power_of_two(vf x, vf n) {
 
 // exp(x) for x from -104 to 89, or NaN.
 INLINE vf exp_in_range(vf x) {
-    vf n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;  // the nearest whole number
+    vf n = (x * 1.44269504f + 0x1.8p23f) - 0x1.8p23f;     // the nearest whole number
     vf r = (x - n * 0.693359375f) - n * -2.12194440e-4f;  // ln 2 in two parts; |r| < 0.347
     vf p = ((0.00138145999f * r + 0.00836871541f) * r + 0.0416683879f) * r + 0.166665206f;
     return times_power_of_two(((p * r + 0.499999934f) * r + 1.0f) * r + 1.0f, n);
@@ -115,11 +115,13 @@ INLINE vf silu_slope(vf x) {
 INLINE vu multiply_high(vu a, vu b) {
 #if defined(AVX512)
     __m512i even = _mm512_srli_epi64(_mm512_mul_epu32((__m512i)a, (__m512i)b), 32);
-    __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64((__m512i)a, 32), _mm512_srli_epi64((__m512i)b, 32));
+    __m512i odd =
+        _mm512_mul_epu32(_mm512_srli_epi64((__m512i)a, 32), _mm512_srli_epi64((__m512i)b, 32));
     return (vu)_mm512_mask_blend_epi32(0xaaaa, even, odd);
 #elif defined(AVX2)
     __m256i even = _mm256_srli_epi64(_mm256_mul_epu32((__m256i)a, (__m256i)b), 32);
-    __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64((__m256i)a, 32), _mm256_srli_epi64((__m256i)b, 32));
+    __m256i odd =
+        _mm256_mul_epu32(_mm256_srli_epi64((__m256i)a, 32), _mm256_srli_epi64((__m256i)b, 32));
     return (vu)_mm256_blend_epi32(even, odd, 0xaa);
 #else
     EACH_LANE(a, (uint32_t)((uint64_t)a[l] * b[l] >> 32));
@@ -130,7 +132,7 @@ INLINE vu multiply_high(vu a, vu b) {
 // The first word of Philox4x32-10.
 INLINE vu philox(vu c0, vu c1, vu c2, vu c3, vu k0, vu k1) {
     const vu m0 = (vu){0} + 0xD2511F53, m1 = (vu){0} + 0xCD9E8D57;
-    UNROLL for (int round = 0; round < 10; round++) {
+    UNROLLED(round, 10) {
         vu next0 = multiply_high(c2, m1) ^ c1 ^ k0, next2 = multiply_high(c0, m0) ^ c3 ^ k1;
         c1 = c2 * m1, c3 = c0 * m0, c0 = next0, c2 = next2;
         k0 += 0x9E3779B9, k1 += 0xBB67AE85;
