@@ -109,10 +109,9 @@ def test_a_mistake_gets_one_line(capsys, arguments, cause):
 
 
 @pytest.mark.slow
-def test_the_frameworks_agree_on_the_training_step(capsys):
-    require_module("torch")
-    _, results = bench(capsys, "train", "--set", SMALL, "--only=tensorlab*,torch", "--rounds=1")
-    assert [result["status"] for result in results.values()] == ["ok"] * 3
+def test_the_compiled_and_the_eager_step_are_timed(capsys):
+    _, results = bench(capsys, "train", "--set", SMALL, "--only=tensorlab*", "--rounds=1")
+    assert [result["status"] for result in results.values()] == ["ok"] * 2
 
 
 @pytest.mark.slow

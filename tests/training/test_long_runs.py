@@ -101,13 +101,14 @@ def test_a_second_ctrl_c_stops_at_once(monkeypatch):
 
 # Each victim is a fork of one process, which spares 50 start-ups.
 KILLER = """
-import os, random, signal, sys, time
+import contextlib, os, random, signal, sys, time
 from tensorlab.cli.main import app
-from tensorlab.models import training_bytes
 from tensorlab.models.training_folder import read_run
 
 folder = sys.argv[sys.argv.index("--out") + 1]
 log = os.path.join(folder, "metrics.jsonl")
+with contextlib.redirect_stdout(None):
+    app([*sys.argv[1:], "--steps=2"], standalone_mode=False)  # imports and plans, once for all
 random.seed(0)
 for _ in range(50):
     size = os.path.getsize(log)
@@ -132,7 +133,7 @@ def test_fifty_kills_lose_no_checkpoint_and_change_no_bit(capsys, run, tmp_path)
     done = run_python("-c", KILLER, "train", *resume, "--steps=800", "--save-every=1", "--json")
     assert done.returncode == 0, done.stderr
     steps = list(map(int, done.stdout.split()))
-    assert len(steps) == 50 and steps == sorted(steps) and steps[-1] > 1
+    assert len(steps) == 50 and steps == sorted(steps) and steps[-1] > 2
     train_json(capsys, *resume, f"--steps={steps[-1] + 1}")
     assert {path.name for path in folder.iterdir()} == {"checkpoint.safetensors", "metrics.jsonl"}
     assert_like_an_unbroken_run(capsys, run, folder, steps[-1] + 1)

@@ -87,6 +87,7 @@ def test_options_change_the_losses_as_much_as_they_should(
         ("--data=short.txt", "short.txt: 5 bytes are too short"),
         ("--heads=3", "3 heads do not divide dim 16"),
         ("--batch=0", "batch must be at least 1"),
+        ("--context=1", "context must be at least 2"),
         ("--lr=nan", "lr must be finite"),
         ("--backend=cpo", "Did you mean 'cpu'"),
         ("--precision=bf16", "Did you mean 'bfloat16'"),

@@ -9,21 +9,28 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tensorlab.backends.base import Backend
 from tensorlab.backends.cpu.machine import usable_cores
 from tensorlab.backends.registry import get_backend, shared_backend
-from tensorlab.core import checks, dtypes
+from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.errors import BackendUnavailableError, InvalidValueError, ShapeError
 from tensorlab.distributed.world import Purpose, World, open_world
 from tensorlab.engine.autograd import no_grad
 from tensorlab.engine.capturing import on_host
-from tensorlab.engine.formula import copy_into
+from tensorlab.engine.formula import Formula
 from tensorlab.engine.tensor import Tensor, check_float, empty, same_backend
 from tensorlab.nn.module import Module
 from tensorlab.ops.joining import split
 
 _Rows = TypeVar("_Rows", bound=Any)
 _GPUS = ("cuda", "rocm", "opencl", "webgpu")
+
+
+@Formula
+def _scaled(x: expr.Expr, factor: expr.Expr) -> expr.Expr:
+    return x * factor
 
 
 @functools.cache
@@ -47,6 +54,7 @@ class Group:
 
     def __init__(self, world: World | None = None) -> None:
         self._world = world
+        self._staging = np.empty(0, np.uint8)  # kept, since fresh pages cost as much as the sum
         self.rank = world.rank if world else 0
         self.size = world.size if world else 1
         self.local_rank = world.local_rank if world else 0  # among the ranks of this machine
@@ -120,15 +128,17 @@ class Group:
         bucket = empty(backend, dtypes.float64 if wide else dtypes.float32, (total,))
         slots = [s.reshape(x.shape) for s, x in zip(split(bucket, cuts), parts, strict=True)]
         for slot, x in zip(slots, parts, strict=True):
-            copy_into(slot, x)
+            _scaled.into((slot,), x, 1 / self.size)
         on_host(functools.partial(self._exchange, label), [bucket])
         return [slot.astype(x.dtype) for slot, x in zip(slots, parts, strict=True)]
 
     def _exchange(self, label: int, bucket: Tensor) -> None:
         assert self._world is not None
-        array = bucket.numpy()
+        if self._staging.size < bucket.nbytes:
+            self._staging = np.empty(bucket.nbytes, np.uint8)
+        array = self._staging[: bucket.nbytes].view(bucket.dtype)
+        bucket.device._download(bucket._buffer, bucket._offset, array)
         self._world.add_up(array, label)
-        array /= self.size
         bucket.device._upload(bucket._buffer, bucket._offset, array)
 
     def any(self, flag: bool) -> bool:

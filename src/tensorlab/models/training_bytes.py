@@ -47,6 +47,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         checks.size("train", "batch", self.batch, minimum=1)
+        checks.size("train", "context", self.context, minimum=2)
         checks.number("train", "lr", self.lr, above=0)
         self.config()
 
@@ -136,7 +137,7 @@ def sample(model: GPT, count: int, *, prompt: bytes = b"\n", temperature: float 
     """`count` new bytes as text. Whenever the context is full, its older half is dropped."""
     context, ids = model.config.context, list(prompt)
     while (missing := len(prompt) + count - len(ids)) > 0:
-        recent = ids[-max(context // 2, 1) :]
-        room = max(context - len(recent), 1)
+        recent = ids[-(context // 2) :]
+        room = context - len(recent)
         ids += model.generate(recent, max_new_tokens=min(missing, room), temperature=temperature)
     return bytes(ids[len(prompt) :]).decode(errors="replace")
