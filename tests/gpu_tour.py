@@ -21,8 +21,8 @@ def stop(function):
     return function
 
 
-def normal(*shape, grad=False, dtype=tl.float32):
-    values = np.random.default_rng(shape).standard_normal(shape)
+def normal(*shape, seed=0, grad=False, dtype=tl.float32):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
     return tl.tensor(values, dtype=dtype, requires_grad=grad)
 
 
@@ -31,7 +31,7 @@ def whole(high, *shape):
 
 
 def with_gradients(y, *inputs):
-    y.backward(normal(*y.shape, dtype=y.dtype))
+    y.backward(normal(*y.shape, seed=9, dtype=y.dtype))
     return [y, *(x.grad for x in inputs)]
 
 
@@ -79,7 +79,8 @@ def gather_and_scatter():
 def tiled_products():
     a, b = normal(66, 19), normal(19, 67)
     batched = normal(2, 17, 10).mT @ normal(2, 9, 17).mT
-    return [a @ b, batched, tl.linear(a[:10], b.T[:12], normal(12))]
+    in_parts = normal(64, 9).T @ normal(64, 10)
+    return [a @ b, batched, in_parts, tl.linear(a[:10], b.T[:12], normal(12))]
 
 
 @stop
@@ -112,16 +113,14 @@ def cross_entropy():
 @stop
 def norms():
     x, y = normal(140, 9, grad=True), normal(2, 300, grad=True)
-    weight, bias = normal(9, grad=True), (normal(9) + 1).detach()
-    bias.requires_grad = True
+    weight, bias = normal(9, grad=True), normal(9, seed=1, grad=True)
     centered = with_gradients(tl.layer_norm(x, weight, bias), x, weight, bias)
     return centered + with_gradients(tl.rms_norm(y), y)
 
 
 @stop
 def tiled_attention():
-    q, k, v = (normal(1, 66, 1, 5 + extra)[..., :5].copy() for extra in range(3))
-    q.requires_grad = k.requires_grad = v.requires_grad = True
+    q, k, v = (normal(1, 66, 1, 5, seed=seed, grad=True) for seed in range(3))
     return with_gradients(tl.attention(q, k, v, mask="causal", window=3), q, k, v)
 
 
@@ -135,7 +134,7 @@ def masked_attention_with_wide_heads():
 
 @stop
 def block_sparse_attention():
-    q, k = normal(1, 9, 1, 4), normal(1, 9, 1, 5)[..., 1:]
+    q, k = normal(1, 9, 1, 4), normal(1, 9, 1, 4, seed=1)
     return [tl.moba_attention(q, k, k, chunk_size=2, top_k=1)]
 
 
@@ -149,7 +148,7 @@ def decoding():
 def optimizer():
     parameters = [tl.nn.Parameter(normal(size)) for size in (*range(1, 14), 8200)]
     for parameter in parameters:
-        parameter.grad = normal(parameter.size, 2)[:, 0].copy()
+        parameter.grad = normal(parameter.size, seed=1)
     tl.optim.AdamW(parameters, lr=0.1, max_grad_norm=1.0).step()
     return parameters
 
@@ -159,7 +158,7 @@ def low_thresholds():
     with (
         mock.patch.multiple(reductions, _SHORT_RUN=4),
         mock.patch.multiple(indexing, _BLOCK=4, _MANY_PICKS=40),
-        mock.patch.multiple(products, _MANY_TILES=4),
+        mock.patch.multiple(products, _MANY_TILES=4, _LONG=64, _SHORTEST_PART=16),
         mock.patch.multiple(attention, _BUSY=2),
     ):
         yield

@@ -129,7 +129,7 @@ def test_a_failed_compile_shows_the_log_and_leaves_the_backend_usable(device, mo
     x = tl.tensor([1.0, 2.0])
     with monkeypatch.context() as patch:
         break_kernel(patch, "reduce.cl")
-        with pytest.raises(tl.DeviceError, match="(?s)tl_reduce did not build.*planted"):
+        with pytest.raises(tl.DeviceError, match=r"(?s)tl_reduce did not build.*planted"):
             x.sum()
     assert x.sum().item() == 3
 
@@ -200,12 +200,26 @@ def test_the_first_bad_index_is_reported_once(device):
     assert tl.embedding(tl.tensor([1]), table).item() == 2
 
 
-def test_a_child_exits_cleanly_with_the_parents_buffers(cl):
-    program = (
-        "import os, sys, tensorlab as tl\n"
-        "x = tl.tensor([1.0], device=tl.create_backend('opencl', strict=True)); y = x + x\n"
-        "if os.fork() == 0: del x, y; sys.exit(7)\n"
-        "print(os.waitstatus_to_exitcode(os.wait()[1]), y.item())"
-    )
-    result = run_python("-c", program, timeout=300)
+FORK_WITH_PENDING_WORK = """
+import gc, os, signal, sys
+import pyopencl as cl
+import tensorlab as tl
+
+device = tl.create_backend("opencl", strict=True)
+gate = cl.UserEvent(device._driver._context)
+cl.enqueue_barrier(device._driver._queue, wait_for=[gate])
+x = tl.tensor([1.0], device=device)
+y = x + x
+if os.fork() == 0:
+    signal.alarm(120)
+    del x, y, device
+    gc.collect()
+    sys.exit(7)
+gate.set_status(cl.command_execution_status.COMPLETE)
+print(os.waitstatus_to_exitcode(os.wait()[1]), y.item())
+"""
+
+
+def test_a_child_does_not_wait_for_its_parents_pending_work(cl):
+    result = run_python("-c", FORK_WITH_PENDING_WORK)
     assert result.stdout == "7 2.0\n", result.stderr

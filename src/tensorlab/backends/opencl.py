@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import os
 import sys
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -39,6 +41,7 @@ _OUT_OF_RESOURCES = -5  # also how NVIDIA reports a kernel that crashed or was t
 _LOST = {-2, _OUT_OF_RESOURCES, -14, -34, -36}  # no device, failed event, dead context or queue
 
 _first_process: int | None = None
+_drivers: weakref.WeakSet[OpenCLDriver] = weakref.WeakSet()
 
 
 class OpenCLDriver(Driver):
@@ -76,6 +79,7 @@ class OpenCLDriver(Driver):
         self._milestone: Any = None
         self._uploads: deque[tuple[Any, int]] = deque()
         self._staged = 0
+        _drivers.add(self)
 
     def allocate(self, nbytes: int) -> Any:
         cl = self._cl
@@ -104,9 +108,8 @@ class OpenCLDriver(Driver):
         # events are kept, as PyOpenCL waits for one that is dropped early.
         staged = data.size <= _STAGED_BYTES
         try:
-            self._staged += data.size * staged
             while uploads and (
-                self._staged > _STAGED_BYTES
+                self._staged + data.size > _STAGED_BYTES
                 or uploads[0][0].command_execution_status <= cl.command_execution_status.COMPLETE
             ):
                 event, nbytes = uploads.popleft()
@@ -118,6 +121,7 @@ class OpenCLDriver(Driver):
             )
             if staged:
                 uploads.append((event, data.size))
+                self._staged += data.size
                 self._queued(event)
         except cl.Error as error:
             raise _translated(error) from None
@@ -281,3 +285,13 @@ def open_listed(name: str, cl: Any, devices: Sequence[Any], index: int) -> Backe
 def open_device(index: int) -> Backend:
     cl = import_pyopencl()
     return open_listed("opencl", cl, list_devices(cl), index)
+
+
+def _after_fork() -> None:
+    # Never destroy these, even at exit: that waits for pending uploads, which nothing runs here.
+    for driver in _drivers:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(driver))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

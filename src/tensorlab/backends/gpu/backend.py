@@ -20,7 +20,7 @@ from tensorlab.backends.gpu.driver import (
     VendorGemm,
 )
 from tensorlab.backends.gpu.planning import plan_request
-from tensorlab.backends.gpu.planning.products import gemm_of, plan_epilogue
+from tensorlab.backends.gpu.planning.products import gemm_of, is_plain, plan_epilogue
 from tensorlab.backends.gpu.plans import ABSENT, FAULT, Dispatch, Plan, Variant, label_of
 from tensorlab.backends.kernels import PRIMITIVES, Kernel, Launch, Product, Request, bad_index
 from tensorlab.backends.memory import ALIGNMENT
@@ -126,14 +126,13 @@ class GpuBackend(Backend):
 
     def _plan_vendor(self, request: Request) -> Kernel | None:
         """A product by the vendor's library, if there is one and it suits."""
-        (a, b), (operands, epilogue) = request.inputs[:2], gemm_of(request)
+        (a, b), attrs = request.inputs[:2], gemm_of(request)
+        operands, epilogue = attrs
         if operands not in dtypes.FLOATS or not a.dtype == b.dtype == operands:
             return None
         product, wide = Product.of(request), dtypes.compute_type(operands)
         plan, stored = Plan(request, self._driver.limits), epilogue.stored[0]
-        first = epilogue.steps[0]
-        plain = len(epilogue.steps) == len(epilogue.stored) == 1 and first[::3] == ("input", 0)
-        if plain and stored in (operands, wide):
+        if is_plain(attrs) and stored in (operands, wide):
             gemm = self._driver.vendor_gemm(product, operands, stored)
             return gemm and self._kernel(plan, gemm, len(request.inputs))
         if math.prod((*product.batch, product.m, product.n, product.k)) < _VENDOR_WITH_EPILOGUE:

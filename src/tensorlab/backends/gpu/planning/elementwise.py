@@ -13,6 +13,7 @@ from tensorlab.core.layout import Layout, Shape, collapse
 from tensorlab.core.program import Program
 
 _USUAL_RANK = 4  # lower ranks are padded to this, so that one kernel serves them all
+_WEAVE = 3  # as in elementwise.cl; 8 float32 values are what memory delivers together
 
 
 class ProgramOperands(NamedTuple):
@@ -63,15 +64,17 @@ def add_elementwise(
         inside = dict(enumerate(placed[: len(inputs)]))
         named = program_operands(program, inside, placed[len(inputs) :])
         count = len(named.strides)
-        roomy = plan.fits(count, rank * (count + 1) + 2, len(named.scalars))
+        roomy = plan.fits(count, rank * (count + 1) + 3, len(named.scalars))
         if roomy:
             break
-    if not roomy and not plan.fits(count, rank + 2, len(named.scalars)):
+    if not roomy and not plan.fits(count, rank + 3, len(named.scalars)):
         return
-    sizes = {"lines": lines, "quads": quads, "shape": (1,) * padding + shape}
+    transposed = lines > 1 and any(abs(s[-2]) == 1 < abs(s[-1]) for s in strides)
+    weave = _WEAVE if transposed and shape[-2] >= 2**_WEAVE else 0
+    sizes = {"lines": lines, "quads": quads, "weave": weave, "shape": (1,) * padding + shape}
     plan.add(
         "elementwise",
-        ceil_div(lines * quads, THREADS),
+        ceil_div(ceil_div(lines, 2**weave) * 2**weave * quads, THREADS),
         named.reads,
         named.writes,
         {**sizes, **(named.strides if roomy else {})},  # type: ignore[dict-item]

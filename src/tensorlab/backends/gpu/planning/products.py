@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from tensorlab.backends.gpu.planning.elementwise import add_elementwise, lowered, program_operands
-from tensorlab.backends.gpu.planning.reductions import Teams, wrapping
+from tensorlab.backends.gpu.planning.reductions import Teams, add_reduce, wrapping
 from tensorlab.backends.gpu.plans import THREADS, Place, Plan, ceil_div
 from tensorlab.backends.kernels import Gemm, Product, Request
 from tensorlab.backends.quantized import NF4, PANEL, Quantized
@@ -19,7 +19,9 @@ from tensorlab.core.program import Program
 
 TILE = 64  # as in tiles.cl
 _THIN = 8  # rows, up to which a tile would be mostly padding
-_LONG = 2048  # an inner size that is too much for the one group of a single tile
+_LONG = 2048  # an inner size that is worth sharing out when there are few tiles
+_SHORTEST_PART = 256  # of the inner axis
+_BUSY = 256  # groups
 _MANY_TILES = 512  # from here on, groups of 2 x 2 tiles still occupy a large GPU
 _EXTRAS = 3  # the position of a gemm's first extra input
 
@@ -38,6 +40,12 @@ def gemm_of(request: Request) -> Gemm:
         return _stored(request.inputs[0].dtype, request.outputs[0].dtype)
     attrs: Gemm = request.attrs
     return attrs
+
+
+def is_plain(attrs: Gemm) -> bool:
+    """Whether the epilogue only stores the product."""
+    steps = attrs.epilogue.steps
+    return len(steps) == len(attrs.epilogue.stored) == 1 and steps[0][::3] == ("input", 0)
 
 
 def _extras(plan: Plan) -> list[tuple[Place, Layout]]:
@@ -63,11 +71,12 @@ def _add_product(
     attrs: Gemm,
     reads: dict[str, Place],
     extras: Sequence[tuple[Place, Layout]],
+    outputs: Sequence[tuple[Place, Layout]],
     packing: Mapping[str, Any] | None = None,
 ) -> None:
     batch, m, n, k, a_strides, b_strides = product
     program, real, shape = lowered(attrs.epilogue), wrapping(attrs.operands), (*batch, m, n)
-    placed = [(place, broadcast(x, shape).strides) for place, x in (*extras, *_outputs(plan))]
+    placed = [(place, broadcast(x, shape).strides) for place, x in (*extras, *outputs)]
     tiles = math.prod(batch) * ceil_div(m, TILE) * ceil_div(n, TILE)
     swap = n < m and n <= _THIN and not packing  # then the transpose has few rows
     thin = swap or m <= _THIN or (tiles == 1 and k >= _LONG)
@@ -111,9 +120,34 @@ def _add_product(
     )
 
 
+def _parts(product: Product) -> int:
+    """The equal parts to cut the inner axis into, so that a few tiles still make many groups."""
+    batch, m, n, k = product[:4]
+    tiles, parts = ceil_div(m, TILE) * ceil_div(n, TILE), 1
+    if batch == (1, 1) and min(m, n) > _THIN and k >= _LONG:
+        most = min(_BUSY // tiles, k // _SHORTEST_PART)
+        while 2 * parts <= most and k % (8 * parts) == 0:  # each part starts at a whole quad
+            parts *= 2
+    return parts
+
+
 def plan_product(plan: Plan) -> None:
+    product, attrs = Product.of(plan.request), gemm_of(plan.request)
     reads = {"a": plan.input(0), "b": plan.input(1)}
-    _add_product(plan, Product.of(plan.request), gemm_of(plan.request), reads, _extras(plan))
+    parts = _parts(product) if is_plain(attrs) else 1
+    if parts == 1:
+        _add_product(plan, product, attrs, reads, _extras(plan), _outputs(plan))
+        return
+    # As for a weight's gradient: the parts are a batch of products, which are then added up.
+    _, m, n, k, a_strides, b_strides = product
+    k, wide = k // parts, dtypes.compute_type(attrs.operands)
+    a_strides = (0, k * a_strides[3], *a_strides[2:])
+    b_strides = (0, k * b_strides[2], *b_strides[2:])
+    partials = plan.temporary(wide, parts * m * n)
+    product = Product((1, parts), m, n, k, a_strides, b_strides)
+    outputs = [(partials, dense(wide, (parts, m, n)))]
+    _add_product(plan, product, _stored(attrs.operands, wide), reads, [], outputs)
+    add_reduce(plan, "sum", partials, dense(wide, (1, parts, m * n)), plan.output(0))
 
 
 def plan_epilogue(plan: Plan) -> None:
@@ -139,7 +173,7 @@ def plan_quantized_linear(plan: Plan) -> None:
         reads = {"a": plan.input(0), "codes": plan.input(1), "scales": plan.input(2)}
         extras = [] if bias is None else [(plan.input(3), bias)]
         epilogue = _stored(float32, x.dtype, bias and bias.dtype)
-        _add_product(plan, product, epilogue, reads, extras, packing)
+        _add_product(plan, product, epilogue, reads, extras, _outputs(plan), packing)
 
 
 def plan_dequantize(plan: Plan) -> None:

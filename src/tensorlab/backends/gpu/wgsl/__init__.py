@@ -1,0 +1,1 @@
+"""The kernels of the WebGPU backend, and what writes their text."""

@@ -1,0 +1,50 @@
+// One launch serves several tensors. Slot s has sizes_of(s) elements and the groups from
+// firsts_of(s). The loads and stores of a role, such as g_load, go to the tensor in `slot`.
+var<private> slot: i32;
+
+// Sets `slot`, and gives this thread's first element and the end of the group's share.
+fn find_share() -> vec2<i32> {
+    for (var other = 1; other < SLOTS; other++) {
+        if group >= firsts_of(other) { slot = other; }
+    }
+    let start = (group - firsts_of(slot)) * (4 * QUADS * THREADS);
+    return vec2(start + thread, min(sizes_of(slot), start + 4 * QUADS * THREADS));
+}
+
+// out: one sum for each group.
+fn tl_sum_squares() {
+    let share = find_share();
+    var total = 0.0;
+    for (var at = share.x; at < share.y; at += THREADS) {
+        let value = x_load(at);
+        total += value * value;
+    }
+    total = team_fold(total, THREADS, 1, true);
+    if thread == 0 { out_store(group, total); }
+}
+
+// The rule of `kernels.StepScalars`, for gradients g, parameters p and moments m and v.
+fn tl_optimizer_step() {
+    let share = find_share();
+    var clip = 1.0;
+    if has_total_squares {
+        let squares = total_squares_load(0);
+        if !is_finite(squares) { return; }
+        if f32_sqrt(squares) > arg.max_norm { clip = arg.max_norm / sqrt(squares); }
+    }
+    for (var at = share.x; at < share.y; at += THREADS) {
+        let value = p_load(at);
+        var direction = g_load(at) * clip + arg.l2 * value;
+        if MOMENTS == 1 {
+            direction += arg.beta1 * m_load(at);
+            m_store(at, direction);
+        } else if MOMENTS == 2 {
+            let first = arg.beta1 * m_load(at) + arg.rest1 * direction;
+            let second = arg.beta2 * v_load(at) + arg.rest2 * direction * direction;
+            m_store(at, first);
+            v_store(at, second);
+            direction = first * arg.unbias1 / (f32_sqrt(second * arg.unbias2) + arg.eps);
+        }
+        p_store(at, value * arg.keep - arg.lr * direction);
+    }
+}
