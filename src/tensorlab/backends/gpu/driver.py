@@ -34,6 +34,7 @@ class Limits(NamedTuple):
     local_bytes: int = 32 * 1024
     argument_bytes: int = 1024
     buffers: int = 64  # that one kernel takes
+    depth: int = 2**62  # the longest inner size that one tile of a product may walk
     groups: int = 2**24 - 1  # HIP's grid x block must fit 32 bits; longer grids are split
 
 

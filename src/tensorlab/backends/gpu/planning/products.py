@@ -79,7 +79,7 @@ def _add_product(
     placed = [(place, broadcast(x, shape).strides) for place, x in (*extras, *outputs)]
     tiles = math.prod(batch) * ceil_div(m, TILE) * ceil_div(n, TILE)
     swap = n < m and n <= _THIN and not packing  # then the transpose has few rows
-    thin = swap or m <= _THIN or (tiles == 1 and k >= _LONG)
+    thin = swap or m <= _THIN or (tiles == 1 and k >= _LONG) or k > plan.limits.depth
     if swap:
         m, n, a_strides, b_strides = n, m, _flipped(b_strides), _flipped(a_strides)
         reads = {"a": reads["b"], "b": reads["a"]}
@@ -103,6 +103,7 @@ def _add_product(
         down, across, grid = ceil_div(m, 4), teams.groups(n), teams._asdict()
     else:
         large = tiles >= _MANY_TILES and min(m, n) > TILE and real.itemsize == 4
+        large = large and plan.limits.local_bytes >= 32 * 1024
         side = TILE * settings.setdefault("SPAN", 1 + large)
         down, across = ceil_div(m, side), ceil_div(n, side)
         grid = {"a_deep": _is_deep(m, *a_strides[2:]), "b_deep": b_deep}
