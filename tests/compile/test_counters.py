@@ -1,5 +1,6 @@
 """What a replay launches and allocates, and that counters, profiles and budgets see it."""
 
+import dataclasses
 import inspect
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from support import open_backend, require
 
 import tensorlab as tl
+from tensorlab.backends.batch import Batch
 
 
 def cost(function, *args):
@@ -89,12 +91,21 @@ def test_steady_steps_move_only_the_batch_and_the_loss(backend):
 
 
 @pytest.mark.slow
-def test_the_benchmark_step_takes_at_most_150_launches_on_opencl():
-    with tl.use_backend(open_backend("opencl")) as backend:
+def test_the_benchmark_step_takes_at_most_150_launches_on_opencl(monkeypatch):
+    backend = tl.create_backend(open_backend("opencl").name, strict=True)
+    plan = backend.plan
+
+    def plan_without_work(request):
+        # The count comes from the real plans. An emulator would take a minute to run them.
+        kernel = plan(request)
+        return kernel and dataclasses.replace(kernel, run=lambda launch: None)
+
+    monkeypatch.setattr(backend, "plan", plan_without_work)
+    monkeypatch.setattr(backend, "plan_batch", Batch)
+    with tl.use_backend(backend):
         step = gpt_step(vocab_size=256, context=256, layers=4, heads=4, dim=256)
         used = cost(step, tl.zeros((8, 256), dtype=tl.int32))
-        backend.synchronize()
-    assert used.kernel_launches <= 150
+    assert 100 < used.kernel_launches <= 150
 
 
 def test_profiles_and_budgets_see_replays():

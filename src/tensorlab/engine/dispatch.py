@@ -114,9 +114,13 @@ class Op:
         results: list[Any] = []
         if out is None:
             for layout in layouts:
-                fresh = None if layout is None else backend._allocate(layout.nbytes)
-                results.append(fresh and view(fresh, layout, 0))  # type: ignore[arg-type]
-                buffers.append(fresh)
+                if layout is None:
+                    results.append(None)
+                    buffers.append(None)
+                else:
+                    buffer = backend._allocate(layout.nbytes)
+                    results.append(view(buffer, layout, 0))
+                    buffers.append(buffer)
                 offsets.append(0)
         else:
             for x in out:

@@ -133,6 +133,12 @@ class Formula:
         return f"<elementwise function {self.__name__}>"
 
     def __call__(self, *args: Any) -> Tensor:
+        if len(args) == 2:  # the commonest call: two tensors that need no gradient
+            a, b = args
+            if type(a) is type(b) is Tensor and not (a._tracked or b._tracked):
+                trace = self._traces.get((None, a._layout.dtype, b._layout.dtype))
+                if trace is not None:
+                    return ELEMENTWISE(args, trace.program)[0]
         return self.typed(None, *args)
 
     def typed(self, dtype: DType | None, *args: Any) -> Tensor:

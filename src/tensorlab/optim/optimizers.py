@@ -133,21 +133,17 @@ class Optimizer(ABC):
             alike: dict[Any, list[Tensor]] = {}
             for x in group["params"]:
                 if x._grad is not None:
-                    state = self.state.setdefault(x, {"step": 0})
+                    state = self.state.get(x) or self.state.setdefault(x, {"step": 0})
+                    backend, dtype = x._buffer.backend, dtypes.compute_type(x._layout.dtype)
                     for name in names:
-                        self._prepare(state, name, x)
-                    key = state["step"], x._buffer.backend, x._layout.dtype == dtypes.float64
-                    alike.setdefault(key, []).append(x)
+                        moment = state.get(name)
+                        if moment is None:
+                            state[name] = filled(backend, dtype, x.shape, 0.0)
+                        elif moment._buffer.backend is not backend or moment._layout.dtype != dtype:
+                            state[name] = moment.to(backend).astype(dtype)  # after Module.to
+                    alike.setdefault((state["step"], backend, dtype), []).append(x)
             batches += [(group, kind, params) for params in alike.values()]
         return batches
-
-    def _prepare(self, state: dict[str, Any], name: str, x: Tensor) -> None:
-        moment = state.get(name)
-        dtype = dtypes.compute_type(x._layout.dtype)
-        if moment is None:
-            state[name] = filled(x.device, dtype, x.shape, 0.0)
-        elif moment._buffer.backend is not x._buffer.backend or moment._layout.dtype != dtype:
-            state[name] = moment.to(x.device).astype(dtype)  # the model was moved or converted
 
     def _advance(self, group: _Group, states: list[dict[str, Any]]) -> StepScalars:
         step = states[0]["step"] + 1
