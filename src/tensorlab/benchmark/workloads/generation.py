@@ -40,7 +40,7 @@ def _trial(
     """Times the prompt and its first token if no more are wanted, and else only those after it."""
     length, count = settings.sizes["prompt"], settings.sizes.get("tokens", 0)
     # Text whose continuation is so plain that every precision must agree on it.
-    text = "Monday, Tuesday, Wednesday, Thursday, Friday, Saturday, Sunday, " * length
+    text = "1 2 3 4 5 6 7 8 9 " * length
     prompt = tl.models.Tokenizer(MODEL).encode(text)[:length]
 
     def run() -> tuple[list[int], float]:
