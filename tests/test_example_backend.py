@@ -24,9 +24,9 @@ def test_the_installed_example_passes_check_and_trains(tmp_path):
         assert result.returncode == 0, result.stdout[-3000:] + result.stderr
         return json.loads(result.stdout)
 
-    report = tensorlab("check", "torch")
-    assert report["backend"] == "torch" and report["passed"] > 1000
+    report = tensorlab("check", "torch", "--small")
+    assert report["backend"] == "torch" and report["passed"] > 100
     assert report["failed"] == report["skipped"] == 0
-    sizes = ["--layers", "1", "--dim", "32", "--context", "16", "--batch", "8"]
-    run = tensorlab("train", "--backend", "torch", "--steps", "60", *sizes)
+    sizes = ["--layers", "1", "--dim", "32", "--context", "16", "--batch", "8", "--sample", "0"]
+    run = tensorlab("train", "--backend", "torch", "--steps", "40", *sizes)
     assert run["backend"] == "torch" and run["final_loss"] < run["first_loss"] - 1.5

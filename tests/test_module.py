@@ -121,7 +121,7 @@ def test_to_moves_each_tensor_once_and_keeps_ties_gradients_and_the_optimizer(ba
     np.testing.assert_array_equal(model.head.weight.numpy(), expected)
 
 
-def test_to_converts_only_floats(backend):
+def test_to_converts_only_floats():
     for model in (Tied().to(dtype=tl.bfloat16), Tied().to(tl.bfloat16)):
         assert {x.dtype for x in model.parameters()} == {tl.bfloat16}
         assert model.seen.dtype == tl.int32

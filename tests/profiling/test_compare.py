@@ -151,6 +151,13 @@ def test_a_sum_that_cancels_is_no_wrong_kernel():
     assert tl.compare(lambda x: x.sum(0), x, devices=("numpy", plain)).ok
 
 
+def test_attention_that_has_become_one_hot_is_no_wrong_kernel():
+    keys, values = np.random.default_rng(0).standard_normal((2, 1, 8, 1, 32))
+    args = (10 * keys, keys, values)
+    report = tl.compare(tl.attention, *args, devices=("numpy", "cpu"), backward=True)
+    assert report.ok, str(report)
+
+
 def test_rounding_that_grows_is_told_from_a_wrong_kernel():
     def chaos(x, steps):
         for _ in range(steps):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from tensorlab.core.errors import OutOfMemoryError
@@ -46,6 +47,7 @@ class Buffer:
         self.backend._release(self)
 
 
+@lru_cache(4096)
 def size_class(nbytes: int) -> int:
     """The block size that serves `nbytes`: eight sizes for each doubling, so little is wasted."""
     step = max(ALIGNMENT, 1 << max(nbytes.bit_length() - 4, 0))

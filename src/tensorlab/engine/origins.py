@@ -148,7 +148,8 @@ def _walk(forward: bool = False) -> Origin:
                     modules.append(module)
         frame = frame.f_back
     if formula is not None:
-        op = _self_of(formula).__name__
+        called = _self_of(formula)
+        op = getattr(called, "__name__", None) or called.name
     return Origin(filename, lineno, op, _path(modules) if len(modules) > 1 else "")
 
 
@@ -204,6 +205,8 @@ def _kind(code: CodeType) -> tuple[int, str]:
     owner = code.co_qualname.removesuffix(name).rstrip(".")
     if path.startswith("engine/") and path != "engine/tensor.py":
         if owner == "Formula" and name in ("__call__", "typed", "into"):
+            return _FORMULA, ""
+        if code.co_qualname == "Op.__call__":
             return _FORMULA, ""
         if code.co_qualname == "_Pass._step":
             return _BACKWARD, ""

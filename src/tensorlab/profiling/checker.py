@@ -130,6 +130,10 @@ class Checker:
                 nearby = nearby or [self._nudged(work, before, rtol) for _ in range(2)]
                 moved = np.maximum(*(sizes(errors(a, run[position])) for run in nearby))
                 allowed = allowed + (moved if work.op.name == "elementwise" else moved.max())
+                if work.op.name == "attention_backward":
+                    # With one-hot weights dq and dk cancel, in the reference exactly however it is
+                    # nudged. dv shows how large their terms were.
+                    allowed += rtol / 10 * max(sizes(x).max(initial=0) for x in expected)
             if (gaps > allowed).any():
                 worst = max(worst, float(gaps.max()))
         return worst
