@@ -11,6 +11,8 @@ from strategies import assert_same, axis, on_host, pair, seeded, shapes
 
 import tensorlab as tl
 
+pytestmark = pytest.mark.many_kernels
+
 
 def draw_key(data, shape):
     """One key for a tensor and for an array. Its index arrays broadcast against each other."""
