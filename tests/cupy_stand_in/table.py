@@ -26,8 +26,9 @@ def collect(work, **settings):
 
 
 @functools.cache
-def table_texts(hip):
-    return collect(lambda backend: [case.check(backend) for case in conformance.select()], hip=hip)
+def table_texts(hip, small=False):
+    cases = conformance.select(small=small)
+    return collect(lambda backend: [case.check(backend) for case in cases], hip=hip)
 
 
 def _at_full_size(backend):
