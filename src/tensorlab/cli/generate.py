@@ -70,6 +70,7 @@ def command(
     device, times, room = tl.get_backend(backend), [0.0], 0
     sampling: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     network: Any
+    pieces: Iterator[str]
     if os.path.isfile(Path(model, CHECKPOINT)) and not os.path.isfile(Path(model, "config.json")):
         from tensorlab.models.training_bytes import load_run
 

@@ -48,6 +48,7 @@ def plan(target: Target, request: Request) -> Kernel | None:
     if sizes.block % 8 or not all_floats((out, bias)):
         return None
     m, pairs = out.shape[0], out.dtype == dtypes.bfloat16 and target.isa.bfloat16_dot
+    blocks: Shape
     if request.op == "dequantize":
         name, pairs, blocks = "dequantize", False, (m, 128, 64)
     elif m == 1 and 4 * (sizes.k + 64) <= WORKSPACE_BYTES:
