@@ -11,8 +11,6 @@ from strategies import assert_same, axis, on_host, pair, seeded, shapes
 
 import tensorlab as tl
 
-pytestmark = pytest.mark.many_kernels
-
 
 def draw_key(data, shape):
     """One key for a tensor and for an array. Its index arrays broadcast against each other."""
@@ -148,3 +146,13 @@ def test_a_mask_on_the_device_assigns_rows_without_a_wait(backend):
 def test_absurd_slices(backend, key):
     array = np.arange(12.0).reshape(3, 4)
     assert_same(tl.tensor(array)[key] + 1, array[key] + 1)
+
+
+def test_a_tensor_serves_as_a_python_index_and_container(backend):
+    x = tl.tensor([[3, 9], [4, 1]])
+    before = backend.stats()
+    assert "abcd"[x.argmax()] == "b"
+    assert 4 in x
+    assert 5 not in x
+    assert (backend.stats() - before).device_to_host_transfers == 3
+    assert np.arange(10)[x].tolist() == [[3, 9], [4, 1]]

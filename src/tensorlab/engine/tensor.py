@@ -188,6 +188,14 @@ class Tensor:
     def __float__(self) -> float:
         return float(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype not in dtypes.INTEGERS:
+            raise DTypeError(f"index: a {self.dtype.name} tensor {self.shape} is not one integer")
+        return int(self)
+
+    def __contains__(self, value: Operand) -> bool:
+        return bool((self == value).any())
+
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else str(self)
 

@@ -99,6 +99,8 @@ def download(x: Tensor) -> Array:
 
 @listed
 def move(x: Tensor, device: Device) -> Tensor:
+    if isinstance(device, np.dtype):
+        raise DTypeError(f"to: expected a device; convert with astype(tl.{device.name})")
     source, target = x.device, get_backend(device)
     if target is source:
         return x
