@@ -14,15 +14,7 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the builds and device proofs")
 
 
-def _compiles_too_much(item):
-    """A device compiles each distinct kernel, and the conformance table covers what these would."""
-    name = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-    return name not in (None, "numpy", "cpu") and item.get_closest_marker("many_kernels")
-
-
 def pytest_collection_modifyitems(config, items):
-    if not os.environ.get("TENSORLAB_TEST_EXHAUSTIVE"):
-        items[:] = [item for item in items if not _compiles_too_much(item)]
     if not config.getoption("--slow"):
         for item in items:
             if item.get_closest_marker("slow"):

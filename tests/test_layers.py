@@ -7,8 +7,6 @@ from support import require_module
 import tensorlab as tl
 from tensorlab import nn
 
-pytestmark = pytest.mark.many_kernels
-
 
 @pytest.fixture
 def torch():

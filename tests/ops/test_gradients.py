@@ -7,8 +7,6 @@ from strategies import on_host
 import tensorlab as tl
 from tensorlab.testing import assert_close, gradcheck
 
-pytestmark = pytest.mark.many_kernels
-
 UNARY = """abs acos asin asinh atan atanh copy cos cosh erf exp exp2 expm1 gelu log log10 log1p log2
     negative reciprocal relu rsqrt sigmoid silu sin sinh sqrt square tan tanh floor ceil round trunc
     sign sum mean var std prod max min logsumexp cumsum sort softmax log_softmax layer_norm rms_norm

@@ -10,8 +10,6 @@ import tensorlab as tl
 from tensorlab import nn
 from tensorlab.backends.numpy_backend import NumpyBackend, _arrays
 
-pytestmark = pytest.mark.many_kernels
-
 
 class Spoiled(NumpyBackend):
     """Applies `spoil` to the output of each kernel that is named `target`."""
