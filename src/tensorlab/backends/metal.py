@@ -1,10 +1,10 @@
-"""The Apple GPU, through the OpenCL framework that macOS runs on top of Metal."""
+"""The Apple GPU, through the OpenCL framework that macOS runs on top of Metal, or else wgpu."""
 
 from __future__ import annotations
 
 import sys
 
-from tensorlab.backends import opencl
+from tensorlab.backends import opencl, webgpu
 from tensorlab.backends.base import Backend
 from tensorlab.core.errors import BackendUnavailableError
 
@@ -14,7 +14,13 @@ def open_device(index: int) -> Backend:
         raise BackendUnavailableError(
             "Metal exists only on macOS", "use 'auto', which finds this machine's GPU"
         )
-    return _through_opencl(index)
+    try:
+        return _through_opencl(index)
+    except BackendUnavailableError as first:
+        try:
+            return webgpu.open_metal(index)
+        except BackendUnavailableError as second:
+            raise BackendUnavailableError(f"{first.reason}; {second.reason}", second.fix) from None
 
 
 def _through_opencl(index: int) -> Backend:

@@ -263,7 +263,8 @@ fn tl_attention_keys() {
         for (var j = 0; j < 4; j++) { factors[factor_at(thread % 4 * 4 + j)] = slopes[j]; }
         mix_tile(own, 0, OF_Q, query, end);
     }
-    for (var c = 0; c < select(0, 4 * SPAN, own.exists); c++) {
+    if !own.exists { return; }
+    for (var c = 0; c < 4 * SPAN; c++) {
         let column = mixed_column(own, c);
         let count = arg.width - column;
         let scaled = mixed[0][c] * arg.scale;

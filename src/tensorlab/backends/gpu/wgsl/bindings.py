@@ -21,7 +21,7 @@ def written(variant: Variant, pattern: Pattern) -> set[int]:
 
 
 def declarations(variant: Variant, pattern: Pattern, piece_words: int) -> str:
-    """The end of a shader. An operand's last piece starts at word `arg.NAME_tail` of its binding."""
+    """The end of a shader. The last piece of x starts at word `arg.x_tail` of its binding."""
     operands = list(zip(variant.reads + variant.writes, pattern, strict=True))
     atomic = {
         number

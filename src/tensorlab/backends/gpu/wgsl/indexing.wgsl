@@ -97,7 +97,7 @@ fn tl_gather() {
     if own.count == 0 { return; }
     let row = checked_row(own, own.pick);
     for (var j = 0; j < own.count; j++) {
-        var value = 0u;
+        var value = x_value();
         if row >= 0 { value = x_load(picked_offset(own, row, x_stride()) + j * arg.x_stride_2); }
         out_store((own.outer * arg.picks + own.pick) * arg.inner + own.column + j, value);
     }
@@ -134,8 +134,8 @@ fn tl_scatter() {
     let end = select(arg.picks, own.pick + 2, has_order);
     if row < 0 || key_occurs(own, key_in_turn(own, own.pick), own.pick + 1, end) { return; }
     for (var j = 0; j < own.count; j++) {
-        let value = values_load(picked_offset(own, pick, values_stride()) + j * arg.values_stride_2);
-        out_store(picked_offset(own, row, out_stride()) + j * arg.out_stride_2, value);
+        let at = picked_offset(own, pick, values_stride()) + j * arg.values_stride_2;
+        out_store(picked_offset(own, row, out_stride()) + j * arg.out_stride_2, values_load(at));
     }
 }
 

@@ -113,7 +113,8 @@ fn tl_gemm() {
         workgroupBarrier();
     }
     for (var i = 0; i < min(arg.m - row, 4); i++) {
-        let four = select(select(sums[0], sums[1], i == 1), select(sums[2], sums[3], i == 3), i > 1);
+        let early = select(sums[0], sums[1], i == 1);
+        let four = select(early, select(sums[2], sums[3], i == 3), i > 1);
         for (var j = 0; j < min(arg.n - column, 4); j++) {
             program(array(tile.outer, tile.inner, row + i, column + j), 0, four[j]);
         }
