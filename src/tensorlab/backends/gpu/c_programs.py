@@ -54,8 +54,8 @@ _FLOAT = _ANY | {
     "pow": "pow({0}, {1})",
     "atan2": "atan2({0}, {1})",
     "round": "rint({0})",
-    # Some drivers' tanh overflows to NaN; it is 1 long before that.
-    "tanh": "tanh({0} > 20 ? ({t})20 : {0} < -20 ? ({t})-20 : {0})",
+    # Some drivers' tanh overflows to NaN, and some never quite reach 1.
+    "tanh": "({0} > 20 ? ({t})1 : {0} < -20 ? ({t})-1 : tanh({0}))",
 }
 
 

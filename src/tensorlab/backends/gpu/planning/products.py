@@ -22,6 +22,7 @@ _THIN = 8  # rows, up to which a tile would be mostly padding
 _LONG = 2048  # an inner size that is worth sharing out when there are few tiles
 _SHORTEST_PART = 256  # of the inner axis
 _BUSY = 256  # groups
+_FEW_TILES = _BUSY // 8  # more are not worth a second launch and a pass over partial sums
 _MANY_TILES = 512  # from here on, groups of 2 x 2 tiles still occupy a large GPU
 _EXTRAS = 3  # the position of a gemm's first extra input
 
@@ -125,7 +126,7 @@ def _parts(product: Product) -> int:
     """The equal parts to cut the inner axis into, so that a few tiles still make many groups."""
     batch, m, n, k = product[:4]
     tiles, parts = ceil_div(m, TILE) * ceil_div(n, TILE), 1
-    if batch == (1, 1) and min(m, n) > _THIN and k >= _LONG:
+    if batch == (1, 1) and min(m, n) > _THIN and k >= _LONG and tiles <= _FEW_TILES:
         most = min(_BUSY // tiles, k // _SHORTEST_PART)
         while 2 * parts <= most and k % (8 * parts) == 0:  # each part starts at a whole quad
             parts *= 2
