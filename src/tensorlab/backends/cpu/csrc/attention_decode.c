@@ -11,7 +11,8 @@ INLINE void decode_query(const Call *call, i64 batch, i64 row, i64 head, const i
     k.dtype = v.dtype = dtype;
     const Line query = line_of(head_of(call->data[AT_Q], p, p->q_stride, batch, head), row, width);
     float q[MAX_HEAD], sums[MAX_HEAD], weights[DECODE_KEYS], largest = -INFINITY, total = 0;
-    EACH_VECTOR(d, width) store(q + d, get(query, d) * (float)call->scalars[0]), store(sums + d, splat(0));
+    EACH_VECTOR(d, width)
+        store(q + d, get(query, d) * (float)call->scalars[0]), store(sums + d, splat(0));
     i64 start = 0, end = p->keys;
     clip_keys(call, batch, row, &start, &end);
 
@@ -33,12 +34,14 @@ INLINE void decode_query(const Call *call, i64 batch, i64 row, i64 head, const i
             added += load(weights + j);
         }
         total = total * shrink + lane_sum(added);
-        for (i64 first = 0; first < width; first += 4 * LANES) {  // four sums hide each other's latency
+        for (i64 first = 0; first < width;
+             first += 4 * LANES) {  // four sums hide each other's latency
             vf sum[4] = {{0}};
             for (i64 j = 0; j < count; j++)
-                UNROLL for (int i = 0; i < 4; i++)
-                    if (first + i * LANES < width) sum[i] += weights[j] * get(line_of(v, key + j, width), first + i * LANES);
-            UNROLL for (int i = 0; i < 4; i++) {
+                UNROLLED(i, 4)
+                    if (first + i * LANES < width)
+                        sum[i] += weights[j] * get(line_of(v, key + j, width), first + i * LANES);
+            UNROLLED(i, 4) {
                 float *at = sums + first + i * LANES;
                 if (first + i * LANES < width) store(at, load(at) * shrink + sum[i]);
             }
@@ -54,9 +57,12 @@ static void attention_decode_task(const Call *call, i64 task, const Worker *work
     const Attention *p = call->plan;
     EACH_OF_TASK(item, task, p->range, p->batch * p->heads)
         for (i64 row = 0; row < p->queries; row++) {
-            if (p->dtype == F32) decode_query(call, item / p->heads, row, item % p->heads, F32);
-            else if (p->dtype == BF16) decode_query(call, item / p->heads, row, item % p->heads, BF16);
-            else decode_query(call, item / p->heads, row, item % p->heads, F16);
+            if (p->dtype == F32)
+                decode_query(call, item / p->heads, row, item % p->heads, F32);
+            else if (p->dtype == BF16)
+                decode_query(call, item / p->heads, row, item % p->heads, BF16);
+            else
+                decode_query(call, item / p->heads, row, item % p->heads, F16);
         }
 }
 

@@ -14,50 +14,53 @@ INLINE void add_dots(const float *a, Grid b, float *sums, i64 sums_row, i64 cols
     for (i64 col = 0; col < gap; col++) {
         const char *line[GEMV_LINES];
         vf sum[GEMV_ROWS][GEMV_LINES];
-        UNROLL for (int l = 0; l < GEMV_LINES; l++) {
+        UNROLLED(l, GEMV_LINES) {
             line[l] = b.at + smaller(col + l * gap, cols - 1) * b.col_stride * width;
-            UNROLL for (int r = 0; r < rows; r++) sum[r][l] = (vf){0};
+            UNROLLED(r, rows) sum[r][l] = (vf){0};
         }
         for (i64 i = 0; i < whole; i += LANES)
-            UNROLL for (int l = 0; l < GEMV_LINES; l++) {
+            UNROLLED(l, GEMV_LINES) {
                 __builtin_prefetch(line[l] + i * width + 1024);
                 vf x = load_as(line[l] + i * width, dtype);
-                UNROLL for (int r = 0; r < rows; r++) sum[r][l] += x * load(a + r * GEMV_DEPTH + i);
+                UNROLLED(r, rows) sum[r][l] += x * load(a + r * GEMV_DEPTH + i);
             }
-        UNROLL for (int l = 0; l < GEMV_LINES; l++) {
+        UNROLLED(l, GEMV_LINES) {
             if (col + l * gap >= cols) break;
             if (whole < depth) {
                 vf x = load_slowly(line[l] + whole * width, dtype, 1, depth - whole);
-                UNROLL for (int r = 0; r < rows; r++) sum[r][l] += x * load(a + r * GEMV_DEPTH + whole);
+                UNROLLED(r, rows) sum[r][l] += x * load(a + r * GEMV_DEPTH + whole);
             }
-            UNROLL for (int r = 0; r < rows; r++) sums[r * sums_row + col + l * gap] += lane_sum(sum[r][l]);
+            UNROLLED(r, rows) sums[r * sums_row + col + l * gap] += lane_sum(sum[r][l]);
         }
     }
 }
 
 INLINE void add_dots_of(const float *a, Grid b, float *sums, i64 sums_row, i64 cols, i64 depth,
                         const int rows) {
-    if (b.dtype == F32) add_dots(a, b, sums, sums_row, cols, depth, rows, F32);
-    else if (b.dtype == BF16) add_dots(a, b, sums, sums_row, cols, depth, rows, BF16);
-    else add_dots(a, b, sums, sums_row, cols, depth, rows, F16);
+    if (b.dtype == F32)
+        add_dots(a, b, sums, sums_row, cols, depth, rows, F32);
+    else if (b.dtype == BF16)
+        add_dots(a, b, sums, sums_row, cols, depth, rows, BF16);
+    else
+        add_dots(a, b, sums, sums_row, cols, depth, rows, F16);
 }
 
 // B is contiguous along its rows: each is scaled and added to the results. `part` has room for
 // them, and takes a run of rows at a time so that long sums do not drift.
-static void add_scaled_rows(const float *a, Grid b, float *sums, float *part, i64 sums_row, i64 rows,
-                            i64 cols, i64 depth) {
+static void add_scaled_rows(const float *a, Grid b, float *sums, float *part, i64 sums_row,
+                            i64 rows, i64 cols, i64 depth) {
     for (i64 first = 0; first < depth; first += 256) {
         const i64 end = smaller(first + 256, depth);
         memset(part, 0, rows * sums_row * sizeof *part);
         for (i64 k = first; k < end; k += GEMV_LINES) {
             Line line[GEMV_LINES];
-            UNROLL for (int l = 0; l < GEMV_LINES; l++) line[l] = line_of(b, smaller(k + l, end - 1), cols);
+            UNROLLED(l, GEMV_LINES) line[l] = line_of(b, smaller(k + l, end - 1), cols);
             EACH_VECTOR(i, cols) {
                 vf x[GEMV_LINES];
-                UNROLL for (int l = 0; l < GEMV_LINES; l++) x[l] = k + l < end ? get(line[l], i) : (vf){0};
+                UNROLLED(l, GEMV_LINES) x[l] = k + l < end ? get(line[l], i) : (vf){0};
                 for (i64 r = 0; r < rows; r++) {
                     vf sum = load(part + r * sums_row + i);
-                    UNROLL for (int l = 0; l < GEMV_LINES; l++) sum += x[l] * a[r * GEMV_DEPTH + k + l];
+                    UNROLLED(l, GEMV_LINES) sum += x[l] * a[r * GEMV_DEPTH + k + l];
                     store(part + r * sums_row + i, sum);
                 }
             }
@@ -77,12 +80,18 @@ static void gemv_task(const Call *call, i64 task, const Worker *worker) {
     for (i64 first = 0; first < g->k; first += GEMV_DEPTH) {
         const i64 depth = smaller(GEMV_DEPTH, g->k - first);
         const Grid b = grid_from(block.b, first, 0);
-        pack(plain_rows(a, GEMV_DEPTH), grid_from(block.a, 0, first), rows, depth, SINGLE, g->operands);
-        if (b.row_stride != 1) add_scaled_rows(a, b, sums, sums + rows * sums_row, sums_row, rows, cols, depth);
-        else if (rows == 1) add_dots_of(a, b, sums, sums_row, cols, depth, 1);
-        else if (rows == 2) add_dots_of(a, b, sums, sums_row, cols, depth, 2);
-        else if (rows == 3) add_dots_of(a, b, sums, sums_row, cols, depth, 3);
-        else add_dots_of(a, b, sums, sums_row, cols, depth, 4);
+        pack(plain_rows(a, GEMV_DEPTH), grid_from(block.a, 0, first), rows, depth, SINGLE,
+             g->operands);
+        if (b.row_stride != 1)
+            add_scaled_rows(a, b, sums, sums + rows * sums_row, sums_row, rows, cols, depth);
+        else if (rows == 1)
+            add_dots_of(a, b, sums, sums_row, cols, depth, 1);
+        else if (rows == 2)
+            add_dots_of(a, b, sums, sums_row, cols, depth, 2);
+        else if (rows == 3)
+            add_dots_of(a, b, sums, sums_row, cols, depth, 3);
+        else
+            add_dots_of(a, b, sums, sums_row, cols, depth, 4);
     }
     set_constants(&g->epilogue, call->scalars, regs, rows * cols);
     run_epilogue(&g->epilogue, regs, &block, (Grid){(char *)sums, F32, sums_row, 1}, 0, rows);

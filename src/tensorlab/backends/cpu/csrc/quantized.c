@@ -11,10 +11,22 @@ typedef struct {
 } Quantized;
 
 static const float nf4_table[16] __attribute__((aligned(64))) = {
-    -1.0f, -0.6961928009986877f, -0.5250730514526367f, -0.39491748809814453f,
-    -0.28444138169288635f, -0.18477343022823334f, -0.09105003625154495f, 0.0f,
-    0.07958029955625534f, 0.16093020141124725f, 0.24611230194568634f, 0.33791524171829224f,
-    0.44070982933044434f, 0.5626170039176941f, 0.7229568362236023f, 1.0f,
+    -1.0f,
+    -0.6961928009986877f,
+    -0.5250730514526367f,
+    -0.39491748809814453f,
+    -0.28444138169288635f,
+    -0.18477343022823334f,
+    -0.09105003625154495f,
+    0.0f,
+    0.07958029955625534f,
+    0.16093020141124725f,
+    0.24611230194568634f,
+    0.33791524171829224f,
+    0.44070982933044434f,
+    0.5626170039176941f,
+    0.7229568362236023f,
+    1.0f,
 };
 
 // The values of code `i` of each word, before scaling.
@@ -34,7 +46,7 @@ INLINE vf code_values(vu words, const int i, const int bits) {
     return (vf)vqtbl4q_u8(table, (uint8x16_t)((codes & 15) * 0x04040404 + 0x03020100));
 #else
     vf values;
-    UNROLL for (int lane = 0; lane < LANES; lane++) values[lane] = nf4_table[codes[lane] & 15];
+    UNROLLED(lane, LANES) values[lane] = nf4_table[codes[lane] & 15];
     return values;
 #endif
 }
@@ -46,7 +58,8 @@ INLINE const float *packed_row(const char *data, i64 length, i64 row) {
 
 // sum + code `i` of each word times x[i]. With `pairs`, NF4 codes i and i + 4 are looked up
 // together as bfloat16, and x has been paired to match, which halves the work.
-INLINE vf add_codes(vf sum, vu words, const float *x, const int i, const int bits, const int pairs) {
+INLINE vf add_codes(vf sum, vu words, const float *x, const int i, const int bits,
+                    const int pairs) {
 #if defined(AVX512)
     if (pairs) {
         const vh rounded = narrow_words((vu)round_to_bfloat16(load(nf4_table)) >> 16);
@@ -71,22 +84,23 @@ INLINE void panel_dots(const Call *call, const float *x, i64 row, const int bits
         vf sum[VECTORS][CHAINS] = {0};
         for (const i64 end = smaller(word + q->block_words, q->words); word < end; word++) {
             __builtin_prefetch(codes + (word + 32) * CODE_PANEL);
-            UNROLL for (int v = 0; v < VECTORS; v++) {
+            UNROLLED(v, VECTORS) {
                 vu words = (vu)load(codes + word * CODE_PANEL + v * LANES);
 #if defined(AVX512) || defined(AVX2)
                 __asm__("" : "+v"(words));  // or the compiler loads them again for each code
 #endif
-                UNROLL for (int i = 0; i < steps; i++)
-                    sum[v][i % CHAINS] = add_codes(sum[v][i % CHAINS], words, x + word * steps, i, bits, pairs);
+                UNROLLED(i, steps)
+                    sum[v][i % CHAINS] =
+                        add_codes(sum[v][i % CHAINS], words, x + word * steps, i, bits, pairs);
             }
         }
         __builtin_prefetch(scales + 6 * CODE_PANEL);
-        UNROLL for (int v = 0; v < VECTORS; v++) {
+        UNROLLED(v, VECTORS) {
             UNROLL for (int c = 1; c < CHAINS; c++) sum[v][0] += sum[v][c];
             total[v] += sum[v][0] * load(scales + v * LANES);
         }
     }
-    UNROLL for (int v = 0; v < VECTORS; v++) {
+    UNROLLED(v, VECTORS) {
         const i64 at = row + v * LANES;
         if (at >= q->n) break;
         if (q->bias_dtype >= 0) total[v] += get(row_of(call->data[3], q->bias_dtype, 0, q->n), at);
@@ -111,9 +125,11 @@ static void quantized_gemv_task(const Call *call, i64 task, const Worker *worker
     for (i64 row = task * q->block_n; row < end; row += CODE_PANEL) {
         if (q->bits == 8) panel_dots(call, x, row, 8, 0);
 #if defined(AVX512)
-        else if (q->pairs) panel_dots(call, x, row, 4, 1);
+        else if (q->pairs)
+            panel_dots(call, x, row, 4, 1);
 #endif
-        else panel_dots(call, x, row, 4, 0);
+        else
+            panel_dots(call, x, row, 4, 0);
     }
 }
 
@@ -159,11 +175,14 @@ static void decode_rows(const Quantized *q, char *const *weight, i64 row, i64 fi
                         float *to, i64 stride) {
     const i64 word = first * q->bits / 32, end = parts_of((first + depth) * q->bits, 32);
 #if defined(AVX512)
-    if (q->pairs && q->bits == 4) return decode_rows_as(q, weight, row, word, end, to, stride, 4, 1);
+    if (q->pairs && q->bits == 4)
+        return decode_rows_as(q, weight, row, word, end, to, stride, 4, 1);
     if (q->pairs) return decode_rows_as(q, weight, row, word, end, to, stride, 8, 1);
 #endif
-    if (q->bits == 4) decode_rows_as(q, weight, row, word, end, to, stride, 4, 0);
-    else decode_rows_as(q, weight, row, word, end, to, stride, 8, 0);
+    if (q->bits == 4)
+        decode_rows_as(q, weight, row, word, end, to, stride, 4, 0);
+    else
+        decode_rows_as(q, weight, row, word, end, to, stride, 8, 0);
 }
 
 // Several rows of x. A task decodes a block of the weight into the second-level cache, as gemm
@@ -178,7 +197,8 @@ static void quantized_gemm_task(const Call *call, i64 task, const Worker *worker
     const int in_place = q->pairs ? q->k % 2 == 0 && (uintptr_t)x.at % 4 == 0 : q->dtype == F32;
 
     // The planner's block sizes keep all of this within the workspace.
-    const i64 block_words = q->block_k / per_word, strip_stride = round_up(block_words, LANES) + LANES;
+    const i64 block_words = q->block_k / per_word;
+    const i64 strip_stride = round_up(block_words, LANES) + LANES;
     float *bias = (float *)worker->memory, *panels = bias + q->block_n;
     float *strip = panels + block_words * q->block_n, *sums = strip + TILE_ROWS * strip_stride;
     if (q->bias_dtype >= 0) {
@@ -198,11 +218,17 @@ static void quantized_gemm_task(const Call *call, i64 task, const Worker *worker
             const i64 now = smaller(TILE_ROWS, rows - row);
             const Grid a = grid_from(x, row, first);
             float *strip_sums = sums + (q->k > q->block_k ? row * q->block_n : 0);
-            Tile tile = {.depth = parts_of(depth, per_word), .a = (float *)a.at, .a_row = q->k / per_word,
-                         .a_step = 1, .b_step = TILE_COLS, .c_row = q->block_n, .add_row = q->block_n,
+            Tile tile = {.depth = parts_of(depth, per_word),
+                         .a = (float *)a.at,
+                         .a_row = q->k / per_word,
+                         .a_step = 1,
+                         .b_step = TILE_COLS,
+                         .c_row = q->block_n,
+                         .add_row = q->block_n,
                          .ahead = &ahead};
             if (!in_place) {
-                pack(plain_rows(strip, strip_stride), a, now, depth, q->pairs ? COLUMN_PAIRS : SINGLE, F32);
+                pack(plain_rows(strip, strip_stride), a, now, depth,
+                     q->pairs ? COLUMN_PAIRS : SINGLE, F32);
                 tile.a = strip, tile.a_row = strip_stride;
             }
             ahead.next = ahead.count = 0;
@@ -212,19 +238,23 @@ static void quantized_gemm_task(const Call *call, i64 task, const Worker *worker
                 tile.cols = smaller(TILE_COLS, cols - col);
                 tile.b = panels + col * block_words;
                 tile.c = strip_sums + col;
-                if (first) tile.add = tile.c;
-                else if (q->bias_dtype >= 0) tile.bias = bias + col;
+                if (first)
+                    tile.add = tile.c;
+                else if (q->bias_dtype >= 0)
+                    tile.bias = bias + col;
                 run_tile(&tile, now, q->pairs);
             }
             for (i64 r = 0; finishes && r < now; r++)
-                copy_line(line_of(y, row + r, cols), row_of(strip_sums + r * q->block_n, F32, 0, cols));
+                copy_line(line_of(y, row + r, cols),
+                          row_of(strip_sums + r * q->block_n, F32, 0, cols));
         }
     }
 }
 
 static int quantized_gemm(Call *call) {
     const Quantized *q = call->plan;
-    parallel_for(call, parts_of(q->m, q->block_m) * parts_of(q->n, q->block_n), quantized_gemm_task);
+    parallel_for(call, parts_of(q->m, q->block_m) * parts_of(q->n, q->block_n),
+                 quantized_gemm_task);
     return 0;
 }
 
@@ -236,7 +266,8 @@ static void dequantize_task(const Call *call, i64 task, const Worker *worker) {
     float *values = (float *)worker->memory;
     for (i64 first = 0; first < q->k; first += q->block_k) {
         const i64 depth = smaller(q->block_k, q->k - first);
-        EACH_VECTOR(col, cols) decode_rows(q, call->data, col0 + col, first, depth, values + col, q->block_n);
+        EACH_VECTOR(col, cols)
+            decode_rows(q, call->data, col0 + col, first, depth, values + col, q->block_n);
         for (i64 r = 0; r < depth; r++)
             copy_line(line_of(out, first + r, cols), row_of(values + r * q->block_n, F32, 0, cols));
     }
