@@ -1,4 +1,4 @@
-"""The thread pool's view of the machine."""
+"""How the cpu backend uses the machine's cores and memory."""
 
 import math
 import os
@@ -6,6 +6,7 @@ import os
 import pytest
 from support import run_python
 
+import tensorlab as tl
 from tensorlab.backends.cpu.machine import quota_cores
 
 V1 = "sys/fs/cgroup/cpu,cpuacct/cpu.cfs"
@@ -69,3 +70,20 @@ stop.set()
 def test_a_child_forked_in_the_middle_of_a_kernel_gets_its_own_workers(tools):
     done = run_python("-c", FORK_WHILE_BUSY, env={"TENSORLAB_NUM_THREADS": "3"})
     assert done.stdout == "0" * 10, done.stderr
+
+
+def resident_bytes():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's memory figures")
+def test_blocks_that_share_a_region_go_back_to_the_system_one_by_one(tools):
+    backend, size = tools.backend.CpuBackend(), 200_003  # 0.8 MB, and no whole number of pages
+    tensors = [tl.full(size, float(n), device=backend) for n in range(128)]
+    full = resident_bytes()
+    kept = tensors[::16]
+    del tensors
+    backend.empty_cache()
+    assert full - resident_bytes() > 80e6
+    assert [(x.min().item(), x.max().item()) for x in kept] == [(n, n) for n in range(0, 128, 16)]

@@ -6,11 +6,12 @@ import os
 from collections.abc import Sequence
 
 from tensorlab.backends.batch import Batch
+from tensorlab.backends.cpu import huge_pages
 from tensorlab.backends.cpu.machine import processor_name, thread_count
 from tensorlab.backends.cpu.native import NativeBatch, Target, kernel_sets
 from tensorlab.backends.cpu.planners import PLANNERS
 from tensorlab.backends.kernels import Kernel, Launch, Request
-from tensorlab.backends.numpy_backend import NumpyBackend
+from tensorlab.backends.numpy_backend import HostBlock, NumpyBackend
 from tensorlab.core import checks
 
 
@@ -26,9 +27,19 @@ def default_target() -> Target:
 class CpuBackend(NumpyBackend):
     def __init__(self, target: Target | None = None) -> None:
         self._target = target = target or default_target()
+        self._regions = huge_pages.Regions()
         self.panel_width = target.isa.tile_cols
         threads = "1 thread" if target.threads == 1 else f"{target.threads} threads"
         super().__init__("cpu", f"{processor_name()} ({target.isa.name} kernels, {threads})")
+
+    def allocate_block(self, nbytes: int) -> HostBlock:
+        if nbytes in huge_pages.SIZES:
+            return self._regions.take(nbytes)
+        return super().allocate_block(nbytes)
+
+    def free_block(self, block: HostBlock) -> None:
+        if isinstance(block, huge_pages.RegionBlock):
+            block.release()
 
     def plan(self, request: Request) -> Kernel | None:
         planner = PLANNERS.get(request.op)
