@@ -20,7 +20,8 @@ INLINE void add_dots(const float *a, Grid b, float *sums, i64 sums_row, i64 cols
         }
         for (i64 i = 0; i < whole; i += LANES)
             UNROLLED(l, GEMV_LINES) {
-                __builtin_prefetch(line[l] + i * width + 1024);
+                // Into the second-level cache, which can wait for more lines than the first.
+                if (i * width % 64 == 0) __builtin_prefetch(line[l] + i * width + 2048, 0, 2);
                 vf x = load_as(line[l] + i * width, dtype);
                 UNROLLED(r, rows) sum[r][l] += x * load(a + r * GEMV_DEPTH + i);
             }
