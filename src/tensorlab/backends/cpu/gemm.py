@@ -75,7 +75,7 @@ def _blocks(target: Target, p: Product, per_word: int, direct: bool) -> Shape:
             tasks = items * parts_of(p.m, rows) * parts_of(p.n, cols)
             # Per unit of depth: the products, packing B, and reading or packing A.
             a_cost = 10 if p.a_strides[3] == 1 else 20
-            work = min(rows, p.m) * min(cols, p.n) + 12 * min(cols, p.n) + a_cost * min(rows, p.m)
+            work = min(rows, p.m) * min(cols, p.n) + 22 * min(cols, p.n) + a_cost * min(rows, p.m)
             # Threads never run quite evenly, which costs a part of one task.
             cost = work * (parts_of(tasks, threads) + 0.1 * (threads > 1))
             best = min(best, (cost, rows, cols))
