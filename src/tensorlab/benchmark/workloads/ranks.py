@@ -10,14 +10,16 @@ import sys
 import sysconfig
 import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tensorlab.benchmark.workload import Contender, Settings, Trial, UnavailableError, Workload
 from tensorlab.benchmark.workloads import train
+from tensorlab.models.training_folder import METRICS
 
-_STEPS = 6  # of a sample, of which the first is not timed
+_STEPS = 5  # of warm-up, which capture and touch fresh pages, and then as many that are timed
 
 
 def _launcher(ranks: int) -> list[str]:
@@ -35,17 +37,20 @@ def _setup(ranks: int, settings: Settings) -> Trial:
     data.write(np.random.default_rng(0).integers(97, 123, length, np.uint8).tobytes())
     data.flush()
     command = [*_launcher(ranks), sys.executable, "-P", "-m", "tensorlab", "train", "--json"]
-    command += [f"--steps={_STEPS}", "--sample=0", *(f"--{k}={v}" for k, v in sizes.items())]
+    command += [f"--steps={2 * _STEPS}", f"--eval-every={_STEPS}", "--sample=0"]
+    command += [f"--{k}={v}" for k, v in sizes.items()]
     environment = os.environ | {"TENSORLAB_NUM_THREADS": "1"}
     if sys.platform == "linux":
         environment["HYDRA_IFACE"] = "lo"
     latest: dict[str, Any] = {}
 
     def run() -> dict[str, Any]:
-        output = subprocess.check_output(
-            [*command, "--data", data.name], stdin=subprocess.DEVNULL, env=environment
-        )
-        latest.update(json.loads(output))
+        with tempfile.TemporaryDirectory() as out:
+            whole = [*command, "--data", data.name, "--out", out]
+            output = subprocess.check_output(whole, stdin=subprocess.DEVNULL, env=environment)
+            # The last step's rate is that of the stretch since the evaluation before it.
+            last_step = Path(out, METRICS).read_text("utf-8").splitlines()[-1]
+        latest.update(json.loads(output) | json.loads(last_step))
         return latest
 
     return Trial(
