@@ -35,6 +35,27 @@ def test_large_products_are_exact(tools, threads):
     assert backend.damaged == 0
 
 
+@pytest.mark.parametrize("k", [200, 1100])  # one pass over the depth, and several
+@pytest.mark.parametrize("dtype", [tl.float32, tl.bfloat16])
+def test_threads_that_help_with_a_block_change_no_bit(tools, monkeypatch, k, dtype):
+    best = next(iter(tools.native.kernel_sets().values()))
+    # Blocks of 996 rows and of 5, so that all threads but one have nothing of their own to do.
+    monkeypatch.setattr("tensorlab.backends.cpu.gemm._blocks", lambda *_: (996, 128, 256))
+    random = np.random.default_rng(0)
+    arrays = [random.standard_normal(shape) for shape in ((1001, k), (k, 1001), (100, k), (100,))]
+
+    def products(threads, repeats):
+        backend = tools.GuardedBackend(tools.native.Target(best, threads))
+        x, flipped, weight, bias = (tl.tensor(v, dtype=dtype, device=backend) for v in arrays)
+        for _ in range(repeats):
+            yield [tl.linear(a, weight, bias).numpy() for a in (x, flipped.T)]
+        assert backend.damaged == 0
+
+    (alone,) = products(1, 1)
+    for helped in products(3, 20):
+        assert np.array_equal(helped, alone)
+
+
 def test_attention_gradients_do_not_depend_on_how_threads_share_a_head(tools):
     best = next(iter(tools.native.kernel_sets().values()))
     data = np.random.default_rng(0).standard_normal((3, 1, 700, 1, 24))

@@ -76,8 +76,8 @@ def _blocks(target: Target, p: Product, per_word: int, direct: bool) -> Shape:
             # Per unit of depth: the products, packing B, and reading or packing A.
             a_cost = 10 if p.a_strides[3] == 1 else 20
             work = min(rows, p.m) * min(cols, p.n) + 22 * min(cols, p.n) + a_cost * min(rows, p.m)
-            # Threads never run quite evenly, which costs a part of one task.
-            cost = work * (parts_of(tasks, threads) + 0.1 * (threads > 1))
+            # Threads never run quite evenly. Helping each other leaves a small part of one task.
+            cost = work * (parts_of(tasks, threads) + 0.02 * (threads > 1))
             best = min(best, (cost, rows, cols))
     return best[1], best[2], depth
 

@@ -1,8 +1,11 @@
-// C = epilogue(A B). A task takes a block of C and packs its own part of B, so tasks never wait for
-// each other. That part stays in the second-level cache while strips of TILE_ROWS rows of A pass
-// by; each finished strip goes through the epilogue while it is still in the first-level cache.
+// C = epilogue(A B). A task takes a block of C and packs its own part of B, a pass of the depth at
+// a time. That part stays in the second-level cache while strips of TILE_ROWS rows of A pass by;
+// each finished strip goes through the epilogue while it is still in the first-level cache.
+//
+// Blocks are few and large, and cores differ in speed, so a thread that runs out of tasks takes
+// bands of rows from the bottom of the others' passes. Who computes a band changes no bit.
 
-#define A_BAND 48  // rows of A packed at a time, where A cannot be read as it lies
+#define A_BAND 48  // rows of A that are taken, and if need be packed, at a time
 
 // A float32 extra that the tile adds in its registers.
 typedef struct {
@@ -24,9 +27,31 @@ typedef struct {
 // The block of one task.
 typedef struct {
     i64 rows, cols, col;
-    Grid a, b;
+    Grid a, b, bias, addend;
     Grid grids[MAX_REGISTERS];  // of the epilogue's operands
 } Block;
+
+// One pass over a block: the products with the part of B that starts at the depth `first`.
+typedef struct {
+    Block block;
+    i64 first, panel_stride;
+    const float *panels;
+    Grid sums;  // of the whole block; null if each strip is finished at once
+} Pass;
+
+// The pass that a thread is in. Whoever takes a band may read `pass`, until that band is done.
+typedef struct {
+    _Alignas(64) _Atomic uint64_t open;  // the end of the bands not yet taken, above their start
+    _Atomic i64 unfinished;
+    _Atomic int more;  // another pass will follow
+    const Pass *pass;
+} Offer;
+
+typedef struct {
+    Call call;
+    i64 tasks;
+    Offer offers[MAX_THREADS];  // by slot
+} GemmCall;
 
 INLINE Grid matrix_at(char *at, i64 dtype, const i64 stride[4], const Gemm *g, i64 batch) {
     i64 offset = batch / g->batch[1] * stride[0] + batch % g->batch[1] * stride[1];
@@ -37,7 +62,7 @@ INLINE i64 gemm_tasks(const Gemm *g) {
     return g->batch[0] * g->batch[1] * parts_of(g->m, g->block_m) * parts_of(g->n, g->block_n);
 }
 
-static void find_block(const Call *call, i64 task, Block *block, Grid *bias, Grid *addend) {
+static void find_block(const Call *call, i64 task, Block *block) {
     const Gemm *g = call->plan;
     const i64 down = parts_of(g->m, g->block_m), across = parts_of(g->n, g->block_n);
     const i64 batch = task / (down * across), row = task / across % down * g->block_m;
@@ -51,8 +76,9 @@ static void find_block(const Call *call, i64 task, Block *block, Grid *bias, Gri
     for (i64 i = 1; i < g->epilogue.inputs + g->epilogue.outputs; i++)
         block->grids[i] = grid_from(block->grids[i], row, col);
     const Addend *added[] = {&g->bias, &g->addend};
-    Grid *found[] = {bias, addend};
+    Grid *found[] = {&block->bias, &block->addend};
     for (int i = 0; i < 2; i++) {
+        *found[i] = (Grid){0};
         if (added[i]->position < 0) continue;
         Grid whole = matrix_at(call->data[added[i]->position], F32, added[i]->stride, g, batch);
         *found[i] = grid_from(whole, row, col);
@@ -60,14 +86,16 @@ static void find_block(const Call *call, i64 task, Block *block, Grid *bias, Gri
 }
 
 // Sends `rows` rows of sums, which belong at `row` of the block, through the epilogue.
-INLINE void run_epilogue(const Program *p, Register *regs, Block *block, Grid sums, i64 row,
+INLINE void run_epilogue(const Program *p, Register *regs, const Block *block, Grid sums, i64 row,
                          i64 rows) {
     const i64 cols = block->cols, step = cols > BLOCK / 4 ? 1 : BLOCK / cols;
-    block->grids[0] = grid_from(sums, -row, 0);
+    Grid grids[MAX_REGISTERS];
+    grids[0] = grid_from(sums, -row, 0);
+    for (i64 i = 1; i < p->inputs + p->outputs; i++) grids[i] = block->grids[i];
     for (i64 r = row; r < row + rows; r += step)
         for (i64 c = 0; c < cols; c += BLOCK)
-            run_block(p, regs, block->grids, r, c, smaller(step, row + rows - r),
-                      smaller(BLOCK, cols - c), 0);
+            run_block(p, regs, grids, r, c, smaller(step, row + rows - r), smaller(BLOCK, cols - c),
+                      0);
 }
 
 // Queues the share of a rows x cols matrix that is due before strip `strip` of `strips`.
@@ -82,8 +110,9 @@ INLINE void want_share(Ahead *ahead, Grid grid, i64 rows, i64 cols, i64 strip, i
 
 // Queues what the epilogue of the strip at (row, first) and the strips after it will touch, to be
 // fetched while that strip is multiplied.
-INLINE void want_for_strip(Ahead *ahead, const Gemm *g, const Block *block, Grid addend, int pack_a,
-                           i64 row, i64 first) {
+INLINE void want_for_strip(Ahead *ahead, const Gemm *g, const Block *block, int pack_a, i64 row,
+                           i64 first) {
+    const Grid addend = block->addend;
     const Program *epilogue = &g->epilogue;
     const i64 rows = block->rows, cols = block->cols, now = smaller(TILE_ROWS, rows - row);
     const i64 depth = smaller(g->block_k, g->k - first);
@@ -114,80 +143,146 @@ INLINE void want_for_strip(Ahead *ahead, const Gemm *g, const Block *block, Grid
                    late);
 }
 
-static void gemm_task(const Call *call, i64 task, const Worker *worker) {
+// A thread's own memory. The planner's block sizes keep all of it within the workspace.
+typedef struct {
+    Register *regs;
+    float *packed_b, *band, *sums;
+    i64 band_stride;
+} Workspace;
+
+static Workspace prepare_workspace(const Call *call, const Worker *worker) {
     const Gemm *g = call->plan;
-    const Program *epilogue = &g->epilogue;
-    Block block;
-    Grid bias = {0}, addend = {0};
-    find_block(call, task, &block, &bias, &addend);
-    const i64 rows = block.rows, cols = block.cols, padded_cols = round_up(cols, TILE_COLS);
-    const i64 per_word = g->pairs ? 2 : 1, block_words = parts_of(g->block_k, per_word);
-    const int pack_a = block.a.col_stride != 1 || g->a_dtype != g->operands ||
-                       (g->pairs ? g->k % 2 || block.a.row_stride % 2 || (uintptr_t)block.a.at % 4
-                                 : g->a_dtype != F32);
+    const i64 words = parts_of(g->block_k, g->pairs ? 2 : 1);
     // One vector more than needed, so that the rows of a band do not share cache sets.
-    const i64 band_stride = round_up(block_words, LANES) + LANES;
+    Workspace w = {(Register *)worker->memory, .band_stride = round_up(words, LANES) + LANES};
+    w.packed_b = w.regs[g->epilogue.registers];
+    w.band = w.packed_b + words * round_up(g->block_n, TILE_COLS);
+    w.sums = w.band + A_BAND * w.band_stride;
+    set_constants(&g->epilogue, call->scalars, w.regs, BLOCK);
+    return w;
+}
 
-    // The planner's block sizes keep all of this within the workspace.
-    Register *regs = (Register *)worker->memory;
-    float *packed_b = regs[epilogue->registers], *band = packed_b + block_words * padded_cols;
-    Grid sums = {(char *)(band + A_BAND * band_stride), F32, padded_cols, 1};
-    if (g->direct) sums = block.grids[epilogue->inputs];
-    const int keep_sums = g->direct || g->k > g->block_k;  // else one strip of them is enough
-    set_constants(epilogue, call->scalars, regs, BLOCK);
+static void run_band(const Gemm *g, const Pass *pass, i64 band, const Workspace *w) {
+    const Block *block = &pass->block;
+    const i64 first = pass->first, depth = smaller(g->block_k, g->k - first), cols = block->cols;
+    const i64 top = band * A_BAND, bottom = smaller(top + A_BAND, block->rows);
+    const Grid a = grid_from(block->a, top, first), bias = block->bias, addend = block->addend;
+    const int pack_a =
+        a.col_stride != 1 || g->a_dtype != g->operands ||
+        (g->pairs ? g->k % 2 || a.row_stride % 2 || (uintptr_t)a.at % 4 : g->a_dtype != F32);
     Ahead ahead;
-    Tile tile = {.a_step = 1,
+    Tile tile = {.depth = parts_of(depth, g->pairs ? 2 : 1),
+                 .a = pack_a ? w->band : (float *)a.at,
+                 .a_row = pack_a ? w->band_stride : a.row_stride >> g->pairs,
+                 .a_step = 1,
                  .b_step = TILE_COLS,
-                 .c_row = sums.row_stride,
                  .ahead = g->prefetch ? &ahead : NULL};
+    if (pack_a)
+        pack(plain_rows(w->band, w->band_stride), a, bottom - top, depth,
+             g->pairs ? COLUMN_PAIRS : SINGLE, g->operands);
 
-    for (i64 first = 0; first < g->k; first += g->block_k) {
-        const i64 depth = smaller(g->block_k, g->k - first), words = parts_of(depth, per_word);
-        const float *panels = packed_b;
-        i64 panel_stride = words * TILE_COLS;
-        if (g->prepacked) {
-            panel_stride = g->k * TILE_COLS;
-            panels = (float *)call->data[2] + block.col * g->k + first * TILE_COLS;
-        } else {
-            pack((Panels){packed_b, TILE_COLS, TILE_COLS, panel_stride},
-                 grid_from(block.b, first, 0), depth, cols, g->pairs ? ROW_PAIRS : SINGLE,
-                 g->operands);
-        }
-
-        for (i64 row = 0; row < rows; row += TILE_ROWS) {
-            const i64 now = smaller(TILE_ROWS, rows - row), band_row = row / A_BAND * A_BAND;
-            const Grid a = grid_from(block.a, row, first);
-            tile.depth = words, tile.a = (float *)a.at, tile.a_row = a.row_stride >> g->pairs;
-            if (pack_a) {
-                if (row == band_row)
-                    pack(plain_rows(band, band_stride), a, smaller(A_BAND, rows - row), depth,
-                         g->pairs ? COLUMN_PAIRS : SINGLE, g->operands);
-                tile.a = band + (row - band_row) * band_stride, tile.a_row = band_stride;
+    for (i64 row = top; row < bottom; row += TILE_ROWS, tile.a += TILE_ROWS * tile.a_row) {
+        const i64 now = smaller(TILE_ROWS, bottom - row);
+        if (g->prefetch) want_for_strip(&ahead, g, block, pack_a, row, first);
+        const Grid strip = pass->sums.at
+                               ? grid_from(pass->sums, row, 0)
+                               : (Grid){(char *)w->sums, F32, round_up(cols, TILE_COLS), 1};
+        tile.c_row = strip.row_stride;
+        for (i64 col = 0; col < cols; col += TILE_COLS) {
+            tile.cols = smaller(TILE_COLS, cols - col);
+            tile.b = pass->panels + col / TILE_COLS * pass->panel_stride;
+            tile.c = (float *)strip.at + col;
+            if (first) {
+                tile.bias = NULL, tile.add = tile.c, tile.add_row = tile.c_row;
+            } else {
+                tile.bias = bias.at ? (float *)bias.at + col : NULL;
+                tile.add = addend.at ? (float *)grid_from(addend, row, col).at : NULL;
+                tile.add_row = addend.row_stride;
             }
-
-            if (g->prefetch) want_for_strip(&ahead, g, &block, addend, pack_a, row, first);
-
-            const Grid strip = grid_from(sums, keep_sums ? row : 0, 0);
-            for (i64 col = 0; col < cols; col += TILE_COLS) {
-                tile.cols = smaller(TILE_COLS, cols - col);
-                tile.b = panels + col / TILE_COLS * panel_stride;
-                tile.c = (float *)strip.at + col;
-                if (first) {
-                    tile.bias = NULL, tile.add = tile.c, tile.add_row = tile.c_row;
-                } else {
-                    tile.bias = bias.at ? (float *)bias.at + col : NULL;
-                    tile.add = addend.at ? (float *)grid_from(addend, row, col).at : NULL;
-                    tile.add_row = addend.row_stride;
-                }
-                run_tile(&tile, now, g->pairs);
-            }
-            if (!g->direct && first + depth == g->k)
-                run_epilogue(epilogue, regs, &block, strip, row, now);
+            run_tile(&tile, now, g->pairs);
         }
+        if (!g->direct && first + depth == g->k)
+            run_epilogue(&g->epilogue, w->regs, block, strip, row, now);
     }
 }
 
+// Takes the first or the last band that is open. Returns -1 if there is none.
+static i64 take_band(Offer *offer, int last) {
+    uint64_t open = atomic_load(&offer->open);
+    while ((uint32_t)open < open >> 32) {
+        const uint64_t rest = last ? open - (UINT64_C(1) << 32) : open + 1;
+        if (atomic_compare_exchange_weak(&offer->open, &open, rest))
+            return last ? rest >> 32 : (uint32_t)open;
+    }
+    return -1;
+}
+
+static void run_passes(const Call *call, i64 task, Offer *offer, const Workspace *w) {
+    const Gemm *g = call->plan;
+    Pass pass;
+    find_block(call, task, &pass.block);
+    const Block *block = &pass.block;
+    const i64 bands = parts_of(block->rows, A_BAND);
+    pass.sums = (Grid){NULL, F32, round_up(block->cols, TILE_COLS), 1};
+    if (g->k > g->block_k) pass.sums.at = (char *)w->sums;
+    if (g->direct) pass.sums = block->grids[g->epilogue.inputs];
+    offer->pass = &pass;
+    atomic_store(&offer->more, 1);
+
+    for (pass.first = 0; pass.first < g->k; pass.first += g->block_k) {
+        const i64 depth = smaller(g->block_k, g->k - pass.first);
+        if (g->prepacked) {
+            pass.panel_stride = g->k * TILE_COLS;
+            pass.panels = (float *)call->data[2] + block->col * g->k + pass.first * TILE_COLS;
+        } else {
+            pass.panel_stride = parts_of(depth, g->pairs ? 2 : 1) * TILE_COLS;
+            pass.panels = w->packed_b;
+            pack((Panels){w->packed_b, TILE_COLS, TILE_COLS, pass.panel_stride},
+                 grid_from(block->b, pass.first, 0), depth, block->cols,
+                 g->pairs ? ROW_PAIRS : SINGLE, g->operands);
+        }
+        atomic_store(&offer->unfinished, bands);
+        atomic_store(&offer->open, (uint64_t)bands << 32);
+        if (pass.first + depth == g->k) atomic_store(&offer->more, 0);
+        i64 done = 0;
+        for (i64 band; (band = take_band(offer, 0)) >= 0; done++) run_band(g, &pass, band, w);
+        for (unsigned spins = 0; atomic_load(&offer->unfinished) > done; spins++) relax(spins);
+    }
+}
+
+// Takes bands from the other threads until none has any left or to come.
+static void help(GemmCall *shared, int slot, const Workspace *w) {
+    const int threads = shared->call.threads;
+    for (unsigned spins = 0, wanted = 1; wanted; spins++) {
+        wanted = 0;
+        for (int i = 1; i < threads; i++) {
+            Offer *offer = &shared->offers[(slot + i) % threads];
+            wanted |= atomic_load(&offer->more);
+            for (i64 band; (band = take_band(offer, 1)) >= 0;) {
+                run_band(shared->call.plan, offer->pass, band, w);
+                atomic_fetch_sub(&offer->unfinished, 1);
+            }
+        }
+        if (wanted) relax(spins);
+    }
+}
+
+static void gemm_task(const Call *call, i64 task, const Worker *worker) {
+    GemmCall *shared = (GemmCall *)call;
+    const Workspace w = prepare_workspace(call, worker);
+    if (task < shared->tasks)
+        run_passes(call, task, &shared->offers[worker->slot], &w);
+    else
+        help(shared, worker->slot, &w);
+}
+
 static int gemm(Call *call) {
-    parallel_for(call, gemm_tasks(call->plan), gemm_task);
+    const Gemm *g = call->plan;
+    GemmCall shared;
+    shared.call = *call, shared.tasks = gemm_tasks(g);
+    memset(shared.offers, 0, call->threads * sizeof(Offer));
+    // A small product is over before help could pay.
+    const i64 helpers = g->prefetch && shared.tasks > 1 ? call->threads - 1 : 0;
+    parallel_for(&shared.call, shared.tasks + helpers, gemm_task);
     return 0;
 }

@@ -73,7 +73,7 @@ static void add_scaled_rows(const float *a, Grid b, float *sums, float *part, i6
 static void gemv_task(const Call *call, i64 task, const Worker *worker) {
     const Gemm *g = call->plan;
     Block block;
-    find_block(call, task, &block, NULL, NULL);
+    find_block(call, task, &block);
     const i64 rows = block.rows, cols = block.cols, sums_row = round_up(cols, LANES);
     Register *regs = (Register *)worker->memory;
     float *a = regs[g->epilogue.registers], *sums = a + GEMV_ROWS * GEMV_DEPTH;

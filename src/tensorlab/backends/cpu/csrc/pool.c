@@ -31,7 +31,7 @@ static struct {
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_key_t workspace_key;
 
-static void relax(unsigned spins) {
+void relax(unsigned spins) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)

@@ -1,6 +1,7 @@
 // What the kernels, the thread pool and the Python module share.
 #pragma once
 
+#include <stdatomic.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -47,6 +48,9 @@ typedef void Task(const Call *call, i64 index, const Worker *worker);
 // Runs task 0...count-1 and returns when all are done. Which thread runs which task varies, so a
 // result may depend on the task's index but never on the worker.
 void parallel_for(const Call *call, i64 count, Task *task);
+
+// One turn of a loop that waits for another thread; `spins` counts the turns.
+void relax(unsigned spins);
 
 // Readies the calling thread for `parallel_for`. Returns 0 if there is no memory.
 int prepare_thread(void);
