@@ -110,6 +110,13 @@ class Op:
         backend._issued.work = True
         if kernel is None and not idle:
             return self._decomposed(Call(inputs, attrs, scalars, out), layouts)
+        if state.find_origin is not None and state.origin is None:
+            # One walk of the stack serves the allocations and the launch.
+            state.origin = state.find_origin()
+            try:
+                return self.run(inputs, attrs, scalars, out)
+            finally:
+                state.origin = None
 
         results: list[Any] = []
         if out is None:

@@ -63,6 +63,9 @@ _boundary = _Boundary()
 
 def current_origin() -> Origin:
     """Who asked for what this thread is doing. Backward work belongs to its forward op."""
+    known: Origin | None = state.origin
+    if known is not None:
+        return known
     replayed: Origin | None = attached.replayed
     if replayed is None:
         return _walk()

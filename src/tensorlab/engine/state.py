@@ -25,6 +25,8 @@ class _State(threading.local):
     interceptor: Callable[..., tuple[Tensor, ...]] | None = None
     #: Called for each recorded node; the result is kept as its `origin`.
     find_origin: Callable[[], Any] | None = None
+    #: What `find_origin` gave, while one op allocates and launches.
+    origin: Any = None
     #: The node whose gradient is being computed.
     node: Node | None = None
     #: The call that `tl.compile` is recording.
