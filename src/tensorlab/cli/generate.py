@@ -18,22 +18,6 @@ from tensorlab.core.text import printable
 from tensorlab.models.adapters import FILE_NAME
 
 
-def _sliding(model: Any, ids: list[int], count: int, **sampling: Any) -> Iterator[int]:
-    """Tokens without end of context: whenever it is full, its older half is dropped.
-
-    A model from `tensorlab train` has a short context, and has only ever seen such windows.
-    """
-    context, end = model.config.context, len(ids) + count
-    ids, kept = list(ids), context - 1
-    while len(ids) < end:
-        recent = ids[-max(kept, 1) :]
-        room = min(end - len(ids), max(context - len(recent), 1))
-        for token in model.stream(recent, max_new_tokens=room, **sampling):
-            ids.append(token)
-            yield token
-        kept = context // 2
-
-
 def _timed(tokens: Iterator[int], times: list[float]) -> Iterator[int]:
     """`tokens`. `times` gets the start, then the moment of each."""
     times[0] = time.perf_counter()
@@ -72,7 +56,7 @@ def command(
     network: Any
     pieces: Iterator[str]
     if os.path.isfile(Path(model, CHECKPOINT)) and not os.path.isfile(Path(model, "config.json")):
-        from tensorlab.models.training_bytes import load_run
+        from tensorlab.models.training_bytes import load_run, sliding_stream
 
         if os.path.isfile(Path(model, FILE_NAME)):
             raise InvalidValueError(f"{model} holds an adapter; name its model, and add --adapter")
@@ -81,7 +65,7 @@ def command(
                 "a run of `tensorlab train` takes no --quantize, --dtype, --chat or --adapter"
             )
         network, ids = load_run(model, device=device), list(os.fsencode(prompt or "\n"))
-        tokens = _timed(_sliding(network, ids, max_new_tokens, **sampling), times)
+        tokens = _timed(sliding_stream(network, ids, max_new_tokens, **sampling), times)
         pieces = codecs.iterdecode((bytes([n]) for n in tokens), "utf-8", "replace")
     else:
         network = from_pretrained(model, device=device, dtype=dtype, quantize=quantize)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,11 +133,24 @@ def held_out_loss(model: GPT, data: bytes, rows: int) -> float:
     return float(total) / count
 
 
-def sample(model: GPT, count: int, *, prompt: bytes = b"\n", temperature: float = 0.8) -> str:
-    """`count` new bytes as text. Whenever the context is full, its older half is dropped."""
-    context, ids = model.config.context, list(prompt)
-    while (missing := len(prompt) + count - len(ids)) > 0:
-        recent = ids[-(context // 2) :]
-        room = context - len(recent)
-        ids += model.generate(recent, max_new_tokens=min(missing, room), temperature=temperature)
-    return bytes(ids[len(prompt) :]).decode(errors="replace")
+def sliding_stream(model: GPT, ids: list[int], count: int, **sampling: Any) -> Iterator[int]:
+    """Tokens without end of context: whenever it is full, its older half is dropped.
+
+    A model from `tensorlab train` has a short context, and has only ever seen such windows.
+    """
+    context, end = model.config.context, len(ids) + count
+    ids, kept = list(ids), context - 1
+    while len(ids) < end:
+        recent = ids[-max(kept, 1) :]
+        room = min(end - len(ids), max(context - len(recent), 1))
+        for token in model.stream(recent, max_new_tokens=room, **sampling):
+            ids.append(token)
+            yield token
+        kept = context // 2
+
+
+def sample(model: GPT, count: int) -> str:
+    """`count` new bytes after a line end, as text."""
+    return bytes(sliding_stream(model, list(b"\n"), count, temperature=0.8)).decode(
+        errors="replace"
+    )
