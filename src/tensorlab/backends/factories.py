@@ -19,6 +19,21 @@ _RESERVED = ("auto", "cpu", "numpy", *GPUS)
 _NAME = re.compile("[a-z0-9][a-z0-9_.-]*")
 
 
+def import_library(module: str, title: str) -> Any:
+    """A backend's library, whose package on PyPI has the module's name."""
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == module:
+            raise BackendUnavailableError(
+                f"{title} is not installed", f"pip install {module}"
+            ) from None
+        raise BackendUnavailableError(
+            f"{title} cannot be imported ({type(error).__name__}: {error})",
+            f"pip install --force-reinstall {module}",
+        ) from error
+
+
 def _built_in(name: str) -> Factory:
     path = f"{__package__}.{name}"
 

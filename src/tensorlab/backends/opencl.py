@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import importlib
 import os
 import sys
 import warnings
@@ -17,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tensorlab.backends.base import FORKED, USE_SPAWN, Backend
+from tensorlab.backends.factories import import_library
 from tensorlab.backends.gpu.backend import GpuBackend
 from tensorlab.backends.gpu.dialects import OPENCL, kernel_text
 from tensorlab.backends.gpu.driver import (
@@ -232,16 +232,7 @@ def import_pyopencl() -> Any:
     if unset:
         os.environ["PYOPENCL_NO_CACHE"] = "1"
     try:
-        return importlib.import_module("pyopencl")
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "pyopencl":
-            raise BackendUnavailableError(
-                "PyOpenCL is not installed", "pip install pyopencl"
-            ) from None
-        raise BackendUnavailableError(
-            f"PyOpenCL cannot be imported ({type(error).__name__}: {error})",
-            "pip install --force-reinstall pyopencl",
-        ) from error
+        return import_library("pyopencl", "PyOpenCL")
     finally:
         if unset:
             del os.environ["PYOPENCL_NO_CACHE"]

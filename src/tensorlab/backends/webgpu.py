@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from tensorlab.backends.base import FORKED, USE_SPAWN, Backend
+from tensorlab.backends.factories import import_library
 from tensorlab.backends.gpu.backend import GpuBackend
 from tensorlab.backends.gpu.planning import plan_request
 from tensorlab.backends.gpu.plans import ABSENT, FAULT, SCRATCH, Dispatch, Plan
@@ -96,15 +97,7 @@ class WebGpuBackend(GpuBackend):
 
 
 def import_wgpu() -> Any:
-    try:
-        return importlib.import_module("wgpu")
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and error.name == "wgpu":
-            raise BackendUnavailableError("wgpu is not installed", "pip install wgpu") from None
-        raise BackendUnavailableError(
-            f"wgpu cannot be imported ({type(error).__name__}: {error})",
-            "pip install --force-reinstall wgpu",
-        ) from error
+    return import_library("wgpu", "wgpu")
 
 
 def list_adapters(wgpu: Any, apis: Sequence[str] = _APIS) -> list[Any]:
