@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from support import BACKENDS, open_backend
@@ -24,6 +25,15 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _seeded():
     tl.manual_seed(0)
+
+
+@pytest.fixture
+def _restless():
+    """Threads switch as often as they can, to bring out races."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    yield
+    sys.setswitchinterval(interval)
 
 
 @pytest.fixture(params=BACKENDS)

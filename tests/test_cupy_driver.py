@@ -2,8 +2,7 @@
 
 import gc
 import os
-import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -74,7 +73,7 @@ def test_a_timer_spans_its_own_kernels_and_waits_only_when_read():
 
 
 @both_vendors
-def test_threads_on_two_devices(hip):
+def test_threads_on_two_devices(hip, _restless):
     machine = Machine(hip=hip, devices=2)
     devices = [open_on(machine, index) for index in (0, 1)]
     results = {}
@@ -85,16 +84,8 @@ def test_threads_on_two_devices(hip):
         sums = [((x + step) @ x).numpy()[0, 0] for step in range(20)]
         results[number] = sums, machine.thread.device, machine.thread.streams
 
-    threads = [threading.Thread(target=work, args=(number,)) for number in range(8)]
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    finally:
-        sys.setswitchinterval(interval)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8)))
     for n in range(8):
         assert results[n] == ([32 * n * (n + step) for step in range(20)], n // 2 % 2, [])
     for device in devices:

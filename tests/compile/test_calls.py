@@ -2,8 +2,7 @@
 
 import collections
 import dataclasses
-import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -258,21 +257,14 @@ def test_compiled_functions_nest_and_may_be_methods():
     assert outer.captures == Scaler.scale.captures == 1
 
 
-def test_threads_share_one_function():
+def test_threads_share_one_function(_restless):
     function, found = tl.compile(lambda x: (x[:, None] + x).sum()), {}
 
     def work(n):
         found[n] = {function(tl.full((8,), float(n))).item() for _ in range(100)}
 
-    threads, interval = [threading.Thread(target=work, args=(n,)) for n in range(4)], 1e-6
-    interval, _ = sys.getswitchinterval(), sys.setswitchinterval(interval)
-    try:
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-    finally:
-        sys.setswitchinterval(interval)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
     assert found == {n: {128 * n} for n in range(4)} and function.captures == 1
 
 

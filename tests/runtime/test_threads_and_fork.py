@@ -1,7 +1,6 @@
 """Several threads on one backend, and a child process after fork."""
 
 import os
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,14 +9,6 @@ import pytest
 from support import run_python
 
 import tensorlab as tl
-
-
-@pytest.fixture
-def _restless():
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-6)
-    yield
-    sys.setswitchinterval(interval)
 
 
 def test_four_threads_get_their_own_results_and_exact_counts(backend, _restless):
