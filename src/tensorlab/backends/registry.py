@@ -117,13 +117,6 @@ def register_backend(name: str, factory: Callable[..., Backend]) -> None:
         _forget(add(name, factory))
 
 
-def unregister_backend(name: str) -> None:
-    """Undo `register_backend`."""
-    with _lock:
-        del factories[name]
-        _forget(name)
-
-
 def _forget(name: str) -> None:
     _started.pop(name, None)
     for choices in list(_shared):

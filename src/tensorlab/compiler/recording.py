@@ -68,7 +68,7 @@ class Recording:
         steps = without_dead_work(_using_constants(capture, constants))
         steps = without_dead_work(fused(self._backend, steps))
         self._schedule = Schedule(self._backend, steps)
-        self._constants = constants
+        self._constants = constants  # keeps their buffers alive
         held, self._inputs, results_slots = (
             [slot for slot in capture.buffers if slot.role is role]
             for role in (Role.HELD, Role.INPUT, Role.RESULT)

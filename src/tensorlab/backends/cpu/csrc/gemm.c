@@ -18,7 +18,7 @@ typedef struct {
     i64 b_position, b_dtype, b_stride[4];
     i64 operands, pairs, prepacked;
     i64 block_m, block_n, block_k;
-    i64 prefetch;  // the operands are too large to be in the cache already
+    i64 prefetch;  // the operands are too large to be in the cache, and so worth helpers
     Addend bias, addend;
     i64 direct;        // the sums are the only output, so they go straight there
     Program epilogue;  // over [batch0, batch1, m, n]; its first input is the sums
