@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -22,6 +23,12 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("slow"):
                 item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
+
+
+def pytest_collection_finish():
+    """Otherwise each collection of garbage would walk all the tests and all that they import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import require_module
+from support import EXHAUSTIVE, compiles_kernels, require_module
 from support.array_api_calls import BINARY, CALLS, FLOATS, SPECIAL, UNARY, Draw
 from support.strategies import seeded
 
@@ -119,7 +119,7 @@ def check(strict, name, args, options):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_function(strict, backend, name):
-    @seeded(EXAMPLES)
+    @seeded(EXAMPLES // 2 if compiles_kernels(backend) and not EXHAUSTIVE else EXAMPLES)
     @given(st.data())
     def agrees(data):
         check(strict, name, *CALLS[name](Draw(data, backend.dtypes)))

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from support import EXHAUSTIVE, compiles_kernels
 
 import tensorlab as tl
 from tensorlab.testing import conformance
@@ -104,4 +105,5 @@ def test_every_op_has_its_second_derivative(op):
 @pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_fused_kernels_give_the_same(backend, op):
-    check_op(op, backend, tl.float32, 1e-3, 5)
+    count = 1 if compiles_kernels(backend) and not EXHAUSTIVE else 5
+    check_op(op, backend, tl.float32, 1e-3, count)

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+from support import EXHAUSTIVE
 
 import tensorlab as tl
 
@@ -240,6 +241,8 @@ def gpt_run(precision, weights, lr, start=None):
 def test_a_gpt_reaches_the_float32_loss_and_resumes(
     backend, tmp_path, precision, weights, lr, count
 ):
+    if count > 100 and backend.name != "cpu" and not EXHAUSTIVE:
+        pytest.skip("takes a minute on this backend; set TENSORLAB_TEST_EXHAUSTIVE")
     base, _, steps = gpt_run(tl.float32, tl.float32, 3e-3)
     steps(0, 30 if weights == tl.bfloat16 else 0)  # fine-tuning starts from a trained model
     start = base.to(weights).state_dict()

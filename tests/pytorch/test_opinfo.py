@@ -1,15 +1,12 @@
 """Every op agrees with the CPU on PyTorch's own samples, forward and backward."""
 
 import json
-import os
 
 import pytest
-from support import ROOT, require_module, run_python
+from support import EXHAUSTIVE, ROOT, require_module, run_python
 
 pytestmark = pytest.mark.slow
-exhaustive = pytest.mark.skipif(
-    not os.environ.get("TENSORLAB_TEST_EXHAUSTIVE"), reason="set TENSORLAB_TEST_EXHAUSTIVE"
-)
+exhaustive = pytest.mark.skipif(not EXHAUSTIVE, reason="set TENSORLAB_TEST_EXHAUSTIVE")
 
 
 def sweep(*options):

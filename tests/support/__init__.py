@@ -13,6 +13,7 @@ import tensorlab as tl
 
 ROOT = Path(__file__).parents[2]
 BACKENDS = os.environ.get("TENSORLAB_TEST_BACKENDS", "numpy,cpu").split(",")
+EXHAUSTIVE = bool(os.environ.get("TENSORLAB_TEST_EXHAUSTIVE"))
 
 
 def require(present, missing):
@@ -43,6 +44,11 @@ def open_backend(name):
     found = _opened(name)
     require(not isinstance(found, str), found)
     return found
+
+
+def compiles_kernels(backend):
+    """Whether each new shape or dtype may cost a build, which takes most of a test's time."""
+    return backend.name not in ("numpy", "cpu")
 
 
 def run_python(*args, env=None, timeout=600, **options):

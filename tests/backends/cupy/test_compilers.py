@@ -7,12 +7,11 @@ architecture all variants, which takes many minutes.
 
 import functools
 import itertools
-import os
 import re
 from importlib import resources
 
 import pytest
-from support import require, vendor_compilers
+from support import EXHAUSTIVE, require, vendor_compilers
 from support.cupy_stand_in import HAS_COMPILER, kernels
 from support.cupy_stand_in.table import all_texts
 
@@ -68,7 +67,7 @@ def words(text):
 
 
 def share(texts, number):
-    if os.environ.get("TENSORLAB_TEST_EXHAUSTIVE"):
+    if EXHAUSTIVE:
         return texts
     everywhere = first_with_each(texts, tile_size)
     others = [text for text in first_with_each(texts, words) if text not in everywhere]
@@ -124,7 +123,7 @@ def tensor_core_requests(capability):
     for scheme, dtype in itertools.product(("q4_k", "q6_k", "nf4"), (tl.float32, tl.float16)):
         sizes = Quantized(scheme, SCHEMES[scheme].block, 32, 256)
         products += with_projections([quantized_request(sizes, 5, dtype, dtype)])
-    if os.environ.get("TENSORLAB_TEST_EXHAUSTIVE"):
+    if EXHAUSTIVE:
         return products
     turn = (*CAPABILITIES, *NEWEST).index(capability)
     return products[turn % 3 :: 3]

@@ -1,10 +1,8 @@
 """The real CuPy driver and the CUDA and HIP kernel text, run on the CPU by the stand-in."""
 
-import os
-
 import numpy as np
 import pytest
-from support import gpu_tour, require
+from support import EXHAUSTIVE, gpu_tour, require
 from support.cupy_stand_in import HAS_COMPILER, Machine, kernels, open_on
 from support.cupy_stand_in.table import collect, table_texts, texts_of
 
@@ -31,7 +29,7 @@ def test_cuda():
 
 def test_cuda_without_fast_paths(monkeypatch):
     monkeypatch.setenv("TENSORLAB_FAST_PATHS", "0")
-    small = not os.environ.get("TENSORLAB_TEST_EXHAUSTIVE")  # `opencl` has these plans too
+    small = not EXHAUSTIVE  # `opencl` has these plans too
     kernels.build(texts_of(conformance.select(small=small)), hip=False)
     backend = open_on(Machine())
     tl.testing.assert_conforms(backend, small=small)
@@ -39,7 +37,7 @@ def test_cuda_without_fast_paths(monkeypatch):
 
 
 def test_rocm_at_both_wavefront_widths():
-    small = not os.environ.get("TENSORLAB_TEST_EXHAUSTIVE")  # only the prelude differs from CUDA
+    small = not EXHAUSTIVE  # only the prelude differs from CUDA
     kernels.build(table_texts(True, small), hip=True)
     tl.testing.assert_conforms(open_on(Machine(hip=True, warp=64, backwards=True)), small=small)
     tl.testing.assert_conforms(open_on(Machine(hip=True, warp=32)), small=True)

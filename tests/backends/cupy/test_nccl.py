@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, require
+from support import EXHAUSTIVE, ROOT, require
 from support.cupy_stand_in import HAS_COMPILER, hip_libraries, nccl
 from support.ranks import launch
 from support.vendor_compilers import tool_folder
@@ -33,7 +33,7 @@ def test_two_ranks_follow_the_cpu_and_survive_what_nccl_does_wrong(tmp_path):
     check(tmp_path, "cuda", "losses", "overlap", "missing_events", *faults)
 
 
-@pytest.mark.skipif(not os.environ.get("TENSORLAB_TEST_EXHAUSTIVE"), reason="builds many kernels")
+@pytest.mark.skipif(not EXHAUSTIVE, reason="builds many kernels")
 def test_three_ranks_train_a_transformer(tmp_path):
     check(tmp_path, "cuda", "losses", "models", ranks=3)
 

@@ -1,10 +1,9 @@
 """How many blocks of each tiled kernel a processor holds, on every kind of NVIDIA card."""
 
 import itertools
-import os
 
 import pytest
-from support import vendor_compilers
+from support import EXHAUSTIVE, vendor_compilers
 
 import tensorlab as tl
 from tensorlab.backends.cupy import convolution
@@ -64,7 +63,7 @@ def test_a_processor_holds_two_blocks_of_heads_to_128_and_one_of_256(capability)
 
 def forms_to_compile(capability):
     """Each card gets two heads, and between them they have every head with and without options."""
-    if os.environ.get("TENSORLAB_TEST_EXHAUSTIVE"):
+    if EXHAUSTIVE:
         return itertools.product((tl.bfloat16, tl.float16), (64, 128, 256), OPTIONS, (1, 3))
     return {
         80: [(tl.bfloat16, 256, ("spans",), 4), (tl.float16, 128, ("spans",), 3)],
@@ -118,7 +117,7 @@ def test_a_processor_holds_two_blocks_of_a_convolution(capability, monkeypatch):
     for tile in CONV_TILES:
         for variant in conv_variants(capability, tile, dtype, monkeypatch):
             assert resident(capability, variant) >= 2, tile
-            if tile != CONV_TILES[number] and not os.environ.get("TENSORLAB_TEST_EXHAUSTIVE"):
+            if tile != CONV_TILES[number] and not EXHAUSTIVE:
                 continue
             source = dialect.source(variant)
             used = vendor_compilers.cuda_usage(source.text, f"sm_{capability}")[source.name]
