@@ -171,17 +171,14 @@ from tensorlab.ops.arrays.reductions import (
     argmax,
     argmin,
     cumsum,
-    logsumexp,
     max,
-    mean,
     min,
     prod,
-    std,
     sum,
-    var,
 )
 from tensorlab.ops.arrays.sampling import multinomial, randperm
 from tensorlab.ops.arrays.sorting import argsort, sort, topk
+from tensorlab.ops.arrays.statistics import logsumexp, mean, std, var
 from tensorlab.ops.arrays.views import (
     broadcast_to,
     expand_dims,

@@ -111,7 +111,7 @@ from tensorlab.ops.arrays.elementwise import (
 from tensorlab.ops.arrays.float_bits import copysign, nextafter, signbit
 from tensorlab.ops.arrays.gather import take, take_along_axis
 from tensorlab.ops.arrays.joining import repeat, roll, tile, tril, triu
-from tensorlab.ops.arrays.reductions import all, any, argmax, argmin, max, mean, min, std, var
+from tensorlab.ops.arrays.reductions import all, any, argmax, argmin, max, min
 from tensorlab.ops.arrays.searching import (
     count_nonzero,
     nonzero,
@@ -122,6 +122,7 @@ from tensorlab.ops.arrays.searching import (
     unique_values,
 )
 from tensorlab.ops.arrays.sequences import broadcast_arrays, diff, meshgrid
+from tensorlab.ops.arrays.statistics import mean, std, var
 from tensorlab.ops.arrays.views import broadcast_to, flip, moveaxis, permute_dims, squeeze
 from tensorlab.ops.dlpack import from_dlpack
 

@@ -47,16 +47,13 @@ from tensorlab.ops.arrays.reductions import (
     argmax,
     argmin,
     cumsum,
-    logsumexp,
     max,
-    mean,
     min,
     prod,
-    std,
     sum,
     sum_to,
-    var,
 )
+from tensorlab.ops.arrays.statistics import logsumexp, mean, std, var
 from tensorlab.ops.arrays.views import permute_dims, reshape, squeeze, swapaxes
 from tensorlab.ops.arrays.writes import assign, update, update_by_product
 from tensorlab.ops.dlpack import dlpack_device, to_dlpack

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import ml_dtypes
 
 from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.expr import Expr
 from tensorlab.core.labels import labelled
-from tensorlab.core.layout import Axes, as_axis
+from tensorlab.core.layout import Axes, as_axis, dense
+from tensorlab.engine.autograd import record
+from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor
-from tensorlab.ops.arrays.overflow import scaled_powers
+from tensorlab.ops.arrays.overflow import root, scaled_powers
+from tensorlab.ops.arrays.statistics import STATISTIC
+from tensorlab.runtime.contract.statistics import Statistic
+from tensorlab.runtime.work import per_element
 
 
 @Formula
@@ -35,28 +41,46 @@ def nan_to_num(
     return _nan_to_num(x, checks.real(op, "nan", nan), above, below)
 
 
-def _root(total: Expr, exponent: Expr) -> Expr:
-    flat = (total == 0) & (exponent > 0)  # where the gradient is 0, as in PyTorch
-    return expr.where(flat, 0, expr.where(flat, 1, total) ** exponent)
+_ROOT = Formula(root, "normalize")
 
 
 @Formula
-def _norm(total: Expr, scale: Expr, exponent: Expr) -> Expr:
-    return _root(total, exponent) * scale
+def _normalize(x: Expr, norm: Expr, scale: Expr, eps: Expr) -> Expr:
+    is_small = norm * scale < eps
+    return x / expr.where(is_small, 1, scale) / expr.where(is_small, eps, norm)
 
 
-def p_norm(x: Tensor, p: float, axes: Axes) -> Tensor:
-    """`sum(abs(x) ** p) ** (1 / p)` with `axes` kept. It is finite if the result fits its type."""
-    return _norm(*scaled_powers(x, p, axes), 1 / p)
+def _divided_by_norm(x: Tensor, p: float, axes: Axes, eps: float) -> Tensor:
+    total, scale = scaled_powers(x, p, axes)
+    return _normalize.typed(x.dtype, x, _ROOT(total, 1 / p), scale, eps)
 
 
-_ROOT = Formula(_root, "normalize")
+_POWER = Formula(lambda x, top: expr.floating("exp", x - top), "softmax")
+_SHARE = Formula(lambda power, total: power / total, "softmax")
+_LOG_SHARE = Formula(lambda x, top, total: x - top - expr.log(total), "log_softmax")
+
+
+def _decompose(call: Call) -> Operands:
+    (x,), (name, axes, _, dtype, eps) = call.inputs, call.attrs
+    if name == "normalize":
+        return (_divided_by_norm(x, 2, axes, eps),)
+    top = x.max(axes, keepdims=True)
+    powers = _POWER.typed(dtypes.compute_type(dtype), x, top)
+    total = powers.sum(axes, keepdims=True)
+    if name == "softmax":
+        return (_SHARE.typed(dtype, powers, total),)
+    return (_LOG_SHARE.typed(dtype, x, top, total),)
+
+
+RESCALE = Op("rescale", lambda _, x: (dense(x.dtype, x.shape),), _decompose, work=per_element(5))
+
+_ALONG = Formula(lambda dy, x, norm, eps: dy * (x / expr.maximum(norm, eps)), "normalize_backward")
 
 
 @Formula
-def _normalize(x: Expr, root: Expr, scale: Expr, eps: Expr) -> Expr:
-    is_small = root * scale < eps
-    return x / expr.where(is_small, 1, scale) / expr.where(is_small, eps, root)
+def _normalize_backward(dy: Expr, x: Expr, norm: Expr, along: Expr, eps: Expr) -> Expr:
+    divisor = expr.maximum(norm, eps)
+    return (dy - x / divisor * expr.where(norm < eps, 0, along)) / divisor
 
 
 @labelled
@@ -69,5 +93,14 @@ def normalize(x: Tensor, *, p: float = 2.0, axis: int | None = None, eps: float 
     check_float(op, "x", x)
     axis = as_axis(op, min(1, x.ndim - 1) if axis is None else axis, x.ndim)
     p, eps = checks.number(op, "p", p, above=0), checks.number(op, "eps", eps, minimum=0)
-    total, scale = scaled_powers(x, p, axis)
-    return _normalize.typed(x.dtype, x, _ROOT(total, 1 / p), scale, eps)
+    if p != 2:
+        return _divided_by_norm(x, p, axis, eps)
+    axes, wide = (axis,), dtypes.compute_type(x.dtype)
+
+    def rule(needs: Any, dy: Tensor, x: Tensor) -> tuple[Tensor]:
+        (norm,) = STATISTIC((x,), Statistic("norm", axes, True, wide))
+        along = _ALONG.typed(wide, dy, x, norm, eps).sum(axes, keepdims=True)
+        return (_normalize_backward.typed(x.dtype, dy, x, norm, along, eps),)
+
+    (y,) = RESCALE((x,), Statistic(op, axes, True, x.dtype, eps))
+    return record(op, y, (x,), rule, x)

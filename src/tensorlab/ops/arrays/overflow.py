@@ -81,3 +81,19 @@ def scaled_powers(x: Tensor, p: float, axes: Axes) -> tuple[Tensor, Tensor]:
     scale = _norm_scale(pick(_MAGNITUDE.typed(wide, x.detach()), axes, keepdims=True), bound)
     powers = _SQUARE.typed(wide, x, scale) if p == 2 else _POWER.typed(wide, x, scale, p)
     return powers.sum(axes, keepdims=True), scale
+
+
+def root(total: Expr, exponent: Expr) -> Expr:
+    """`total ** exponent`. A total of 0 gets the gradient 0, as in PyTorch."""
+    flat = (total == 0) & (exponent > 0)
+    return expr.where(flat, 0, expr.where(flat, 1, total) ** exponent)
+
+
+@Formula
+def _norm(total: Expr, scale: Expr, exponent: Expr) -> Expr:
+    return root(total, exponent) * scale
+
+
+def p_norm(x: Tensor, p: float, axes: Axes) -> Tensor:
+    """`sum(abs(x) ** p) ** (1 / p)` with `axes` kept. It is finite if the result fits its type."""
+    return _norm(*scaled_powers(x, p, axes), 1 / p)

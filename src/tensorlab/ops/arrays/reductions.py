@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tensorlab.core import checks, dtypes, expr
+from tensorlab.core import dtypes, expr
 from tensorlab.core import layout as layouts
 from tensorlab.core.dtypes import DType
 from tensorlab.core.errors import ShapeError, UnsupportedError
-from tensorlab.core.expr import Expr
 from tensorlab.core.labels import labelled
-from tensorlab.core.layout import Axes, Layout, Shape, as_axes
+from tensorlab.core.layout import Axes, Layout, Shape, as_axes, dense
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Call, Op, Operands, ViewedCall, rerun_as
 from tensorlab.engine.formula import Formula, as_type, copy_into
 from tensorlab.engine.tensor import Tensor, check_tensor, empty
 from tensorlab.ops.arrays.creation import counting, filled
-from tensorlab.ops.arrays.elementwise import astype, exp, log
+from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.gather import check_on_device
-from tensorlab.ops.arrays.overflow import exactly, may_overflow, overflow_of, scaled_powers
+from tensorlab.ops.arrays.overflow import exactly, may_overflow, overflow_of
 from tensorlab.ops.arrays.views import (
     along,
     around,
@@ -30,10 +28,10 @@ from tensorlab.ops.arrays.views import (
     flip,
     narrowed,
     permuted,
-    reshape,
     reshaped,
 )
 from tensorlab.runtime.contract.kernels import Indexing
+from tensorlab.runtime.contract.statistics import CheckedSum, Statistic
 from tensorlab.runtime.work import per_element
 
 REDUCE = Op("reduce", work=per_element(1))
@@ -142,6 +140,27 @@ def _float_sum(x: Layout, axis: int | None, keepdims: bool) -> ViewedCall | None
     return _reduction("sum", x, split.sizes, x.dtype, split.result(keepdims))
 
 
+def without_axes(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    """The shape of a reduction over `axes`, which are ascending."""
+    return _split(shape, axes).result(keepdims)
+
+
+def reduced_layout(attrs: CheckedSum | Statistic, x: Layout) -> tuple[Layout]:
+    """The `infer` of a fused reduction."""
+    return (dense(attrs.dtype, without_axes(x.shape, attrs.axes, attrs.keepdims)),)
+
+
+def _sum_twice(call: Call) -> Operands:
+    (x,), (_, axes, keepdims, dtype) = call.inputs, call.attrs
+    split = _split(x.shape, axes)
+    return (exactly("sum", lambda to: _sum(x, split, keepdims, to), x, dtype, split.sizes[1]),)
+
+
+CHECKED_SUM = Op(
+    "checked_sum", reduced_layout, _sum_twice, checks_indices=True, work=per_element(2)
+)
+
+
 def totalled(
     op: str, function: Callable[[Tensor, DType], Tensor], x: Tensor, dtype: Any, terms: int | None
 ) -> Tensor:
@@ -178,6 +197,10 @@ def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False, dtype: Any = No
     split = _checked("sum", x, axis)
     if dtype is None and x._layout.dtype in dtypes.FLOATS:
         return _sum(x, split, keepdims, x._layout.dtype)
+    if dtype is None and may_overflow(x, stored := _sum_type(x.dtype), split.sizes[1]):
+        axes = tuple(sorted(as_axes("sum", axis, x.ndim)))
+        fault = overflow_of("sum", x, stored)
+        return CHECKED_SUM((x,), CheckedSum(fault, axes, bool(keepdims), stored))[0]
     return totalled("sum", lambda x, to: _sum(x, split, keepdims, to), x, dtype, split.sizes[1])
 
 
@@ -192,75 +215,6 @@ def sum_to(x: Tensor, layout: Layout) -> Tensor:
 def _split_to(shape: Shape, target: Shape) -> _Split:
     padded = (1,) * (len(shape) - len(target)) + target
     return _split(shape, tuple(axis for axis, n in enumerate(padded) if n == 1))
-
-
-_DIVIDE = Formula(lambda total, count: total / count, "mean")
-
-
-def _average(x: Tensor, split: _Split, keepdims: bool, dtype: DType, count: float) -> Tensor:
-    total = _sum(x, split, keepdims, dtypes.compute_type(dtype))
-    return _DIVIDE.typed(dtype, total, float(count))
-
-
-@labelled
-def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """The average over `axis`, or over all axes. Integers give float32.
-
-    >>> tl.mean(tl.tensor([[1, 2], [3, 5]]), axis=0).tolist()
-    [2.0, 3.5]
-    """
-    split = _checked("mean", x, axis)
-    return _average(x, split, keepdims, dtypes.float_type(x.dtype), split.sizes[1])
-
-
-_SQUARED_GAP = Formula(lambda x, centre: (x - centre) ** 2, "var")
-_GAP_SLOPE = Formula(lambda dy, x, centre, count: dy / count * 2 * (x - centre), "var_backward")
-
-
-def _count_less(op: str, count: int, correction: float) -> float:
-    return float(builtins.max(count - checks.number(op, "correction", correction), 0))
-
-
-@labelled
-def var(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
-    """The variance over `axis`, or over all axes.
-
-    The squared deviations of the `N` values are divided by `N - correction`. The default is
-    NumPy's. Pass `correction=1` for PyTorch's.
-    """
-    split = _checked("var", x, axis)
-    dtype, count = dtypes.float_type(x.dtype), split.sizes[1]
-    wide, count_less = dtypes.compute_type(dtype), _count_less("var", count, correction)
-
-    def rule(needs: Any, dy: Tensor, x: Tensor) -> tuple[Tensor]:
-        centre = _average(x, split, True, wide, count)
-        return (_GAP_SLOPE.typed(x.dtype, reshaped(dy, split.kept), x, centre, count_less),)
-
-    values = x.detach()  # the mean is taken out first, so that a large one does not cancel
-    gaps = _SQUARED_GAP.typed(wide, values, _average(values, split, True, wide, count))
-    result = record("var", _average(gaps, split, keepdims, wide, count_less), (x,), rule, x)
-    return astype(result, dtype)
-
-
-_GAP = Formula(lambda x, centre: x - centre, "std")
-
-
-@Formula
-def _std(total: Expr, scale: Expr, count: Expr) -> Expr:
-    variance = total / count
-    flat = variance == 0  # gets the gradient 0, as in PyTorch, where a bare root would give NaN
-    return expr.where(flat, 0, expr.sqrt(expr.where(flat, 1, variance))) * scale
-
-
-@labelled
-def std(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
-    """The standard deviation over `axis`, or over all axes: the square root of `var`."""
-    split = _checked("std", x, axis)
-    dtype, count = dtypes.float_type(x.dtype), split.sizes[1]
-    wide, count_less = dtypes.compute_type(dtype), _count_less("std", count, correction)
-    gaps = _GAP.typed(wide, x, _average(x, split, True, wide, count))
-    result = _std.typed(dtype, *scaled_powers(gaps, 2, axis), count_less)
-    return reshape(result, split.result(keepdims))
 
 
 _TIMES = Formula(lambda a, b: a * b, "prod_backward")
@@ -388,25 +342,6 @@ def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element over `axis`, or over all axes, is not zero."""
     return _truth("all", "min", x, axis, keepdims)
-
-
-_FINITE = Formula(lambda x: expr.where(expr.isfinite(x), x, 0), "logsumexp")
-_SHIFTED_EXP = Formula(lambda x, shift: exp(x - shift), "logsumexp")
-_SHIFTED_LOG = Formula(lambda total, shift: log(total) + shift, "logsumexp")
-
-
-@labelled
-def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-    """`log(sum(exp(x)))` over `axis`, or over all axes, computed without overflow."""
-    split = _checked("logsumexp", x, axis)
-    dtype = dtypes.float_type(x.dtype)
-    wide = dtypes.compute_type(dtype)
-    if split.sizes[1] == 0:
-        shift = filled(x.device, wide, split.kept, 0.0)
-    else:
-        shift = _FINITE.typed(wide, _reduce("max", x, split, x.dtype, split.kept))
-    total = _sum(_SHIFTED_EXP.typed(wide, x, shift), split, True, wide)
-    return reshape(_SHIFTED_LOG.typed(dtype, total, shift), split.result(keepdims))
 
 
 @labelled

@@ -11,7 +11,7 @@ from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.errors import ShapeError, UnsupportedError
 from tensorlab.core.expr import Expr
 from tensorlab.core.labels import labelled
-from tensorlab.core.layout import Axes, Shape
+from tensorlab.core.layout import Axes, Shape, dense
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, Int32, as_type, contiguous
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend
@@ -129,6 +129,24 @@ _SIDES = {
 }
 
 
+def _search_by_halving(call: Call) -> Operands:
+    (x, values), advance = call.inputs, _SIDES[call.attrs]
+    places, rest = filled(x.device, dtypes.int32, values.shape, 0), x.size
+    while rest:  # each answer is from its place to `rest` further on
+        step = (rest + 1) // 2
+        probes = take(x[step - 1 :], places)
+        places, rest = advance.typed(dtypes.int32, places, probes, values, Int32(step)), rest - step
+    return (places,)
+
+
+SEARCHSORTED = Op(
+    "searchsorted",
+    lambda side, x, values: (dense(dtypes.int32, values.shape),),
+    _search_by_halving,
+    work=per_element(16, of=1),
+)
+
+
 @labelled
 def searchsorted(
     x: Tensor, values: Tensor, *, side: str = "left", sorter: Tensor | None = None
@@ -142,18 +160,13 @@ def searchsorted(
     op = "searchsorted"
     if _countable(op, "x", x).ndim != 1:
         raise ShapeError(f"{op}: x must have one axis, got shape {x.shape}")
-    backend = same_backend(op, x, check_tensor(op, "values", values))
-    advance, x = _SIDES[checks.choice(op, "side", side, _SIDES)], x.detach()
+    same_backend(op, x, check_tensor(op, "values", values))
+    side, x = checks.choice(op, "side", side, _SIDES), x.detach()
     if sorter is not None:
         if check_tensor(op, "sorter", sorter).shape != x.shape:
             raise ShapeError(f"{op}: sorter must have the shape {x.shape}, got {sorter.shape}")
         x = take(x, sorter)
-    places, rest = filled(backend, dtypes.int32, values.shape, 0), x.size
-    while rest:  # each answer is from its place to `rest` further on
-        step = (rest + 1) // 2
-        probes = take(x[step - 1 :], places)
-        places, rest = advance.typed(dtypes.int32, places, probes, values, Int32(step)), rest - step
-    return places
+    return SEARCHSORTED((x, values), side)[0]
 
 
 class _Runs:

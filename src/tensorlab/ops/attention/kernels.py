@@ -15,7 +15,8 @@ from tensorlab.engine.tensor import Tensor, empty, seen_as
 from tensorlab.ops.arrays.creation import counting, filled
 from tensorlab.ops.arrays.elementwise import astype, exp, where
 from tensorlab.ops.arrays.joining import pad
-from tensorlab.ops.arrays.reductions import logsumexp, sum_to
+from tensorlab.ops.arrays.reductions import sum_to
+from tensorlab.ops.arrays.statistics import logsumexp
 from tensorlab.ops.arrays.views import add_into, expanded, permuted, reshaped
 from tensorlab.ops.attention import dropout as dropping
 from tensorlab.ops.layers.softmax import widened

@@ -12,13 +12,15 @@ from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.autograd import is_traced, no_grad, record
 from tensorlab.engine.dispatch import Call, Op, Operands
-from tensorlab.engine.formula import Formula
+from tensorlab.engine.formula import Formula, contiguous, laid_out
 from tensorlab.engine.tensor import Tensor, check_float, empty, same_backend
 from tensorlab.ops.arrays.creation import filled
 from tensorlab.ops.arrays.elementwise import astype
-from tensorlab.ops.arrays.views import broadcast_to, reshape
+from tensorlab.ops.arrays.views import broadcast_to, reshape, reshaped
 from tensorlab.ops.layers.images import image_of, packed, pixels_of
-from tensorlab.ops.layers.norms import layer_norm
+from tensorlab.ops.layers.norms import NORM, NORM_BACKWARD
+from tensorlab.ops.layers.softmax import like_first, widened
+from tensorlab.runtime.contract.kernels import NormBackward
 from tensorlab.runtime.work import per_element
 
 
@@ -146,6 +148,60 @@ def _pixels(op: str, x: Tensor, **channelwise: Tensor | None) -> Tensor:
 
 
 _AFFINE = Formula(lambda x, gain, shift: x * gain + shift, "group_norm")
+_TIMES = Formula(lambda a, b: a * b, "group_norm_backward")
+
+
+def _group_rows(x: Tensor) -> Tensor:
+    return reshaped(widened(x), (*x.shape[:2], x.shape[2] * x.shape[3]))
+
+
+def _by_group(x: Tensor, vector: Tensor | None, default: float) -> Any:
+    return default if vector is None else reshaped(vector, (*x.shape[1:3], 1))
+
+
+def _decompose_groups(call: Call) -> Operands:
+    x, weight, bias = call.inputs
+    y = reshaped(NORM((_group_rows(x), None, None), True, call.scalars)[0], x.shape)
+    return (_AFFINE.typed(x.dtype, y, _by_group(x, weight, 1.0), _by_group(x, bias, 0.0)),)
+
+
+def _infer_group_gradients(attrs: NormBackward, x: Layout, *_: Any) -> list[Layout | None]:
+    channels, wanted = (x.shape[1] * x.shape[2],), (attrs.dweight, attrs.dbias)
+    return [dense(x.dtype, x.shape), *(d if d is None else dense(d, channels) for d in wanted)]
+
+
+def _decompose_group_gradients(call: Call) -> Operands:
+    (x, weight, dy), attrs = call.inputs, call.attrs
+    rows, wide = _group_rows(x), dtypes.compute_type(x.dtype)
+
+    def total(terms: Tensor) -> Tensor:
+        return terms.sum(3, dtype=wide).sum(0).flatten()
+
+    dweight = None
+    if attrs.dweight is not None:
+        y = reshaped(NORM((rows, None, None), True, call.scalars)[0], x.shape)
+        dweight = total(_TIMES.typed(wide, dy, y))
+    scaled = dy if weight is None else _TIMES.typed(wide, dy, _by_group(x, weight, 1.0))
+    plain = NormBackward(True, None, None)
+    dx = NORM_BACKWARD((rows, None, _group_rows(scaled)), plain, call.scalars)[0]
+    return reshaped(dx, x.shape), dweight, None if attrs.dbias is None else total(dy)
+
+
+GROUP_NORM = Op("group_norm", like_first, _decompose_groups, work=per_element(7))
+GROUP_NORM_BACKWARD = Op(
+    "group_norm_backward", _infer_group_gradients, _decompose_group_gradients, work=per_element(14)
+)
+
+
+def _planar_group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    """Group norm of dense x [B, groups, channels of a group, pixels]."""
+    inputs = [x, *(t if t is None else laid_out(t) for t in (weight, bias))]
+    wanted = [t.dtype if t is not None and t._tracked else None for t in inputs[1:]]
+
+    def rule(needs: list[bool], dy: Tensor, x: Tensor, weight: Tensor | None) -> Operands:
+        return GROUP_NORM_BACKWARD((x, weight, contiguous(dy)), NormBackward(True, *wanted), (eps,))
+
+    return record("group_norm", GROUP_NORM(inputs, None, (eps,))[0], inputs, rule, *inputs[:2])
 
 
 @labelled
@@ -172,11 +228,8 @@ def group_norm(
     if channels % groups:
         raise ShapeError(f"{op}: {groups} groups do not divide the channels of x {x.shape}")
     if x._layout.contiguous and x.size and math.prod(size) > 1:  # each group is one row
-        wide = astype(x, dtypes.compute_type(dtype))
-        y = reshape(layer_norm(reshape(wide, (batch, groups, -1)), eps=eps), x.shape)
-        shape = (channels, *[1] * len(size))
-        gain, shift = (t if t is None else reshape(t, shape) for t in (weight, bias))
-        return _AFFINE.typed(dtype, y, _or(gain, 1.0), _or(shift, 0.0))
+        rows = reshape(astype(x, dtype), (batch, groups, channels // groups, -1))
+        return reshape(_planar_group_norm(rows, weight, bias, eps), x.shape)
     pixels = astype(pixels_of(x), dtype)
     rows = reshape(pixels, (batch, math.prod(size), channels))
     y, _, _ = _Norm(op, max(channels // groups, 1), eps).apply(rows, weight, bias)

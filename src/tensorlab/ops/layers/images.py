@@ -12,7 +12,7 @@ from tensorlab.engine.autograd import record
 from tensorlab.engine.memory_order import channels_moved_last
 from tensorlab.engine.tensor import Tensor, check_float, seen_as
 from tensorlab.ops.arrays.elementwise import copy
-from tensorlab.ops.arrays.views import reshape
+from tensorlab.ops.arrays.views import moveaxis, permuted, reshape
 from tensorlab.runtime.contract.images import Window
 
 Sizes: TypeAlias = int | Sequence[int]  # one for every axis of an image, or one for each
@@ -53,6 +53,16 @@ def as_pixels(x: Tensor, axes: int) -> Tensor:
     """An image that `check_image` has passed, as dense [B, H, W, C]."""
     pixels = pixels_of(reshape(x, (1, *x.shape)) if x.ndim == axes + 1 else x)
     return pixels if axes == 2 else reshape(pixels, (pixels.shape[0], 1, *pixels.shape[1:]))
+
+
+def seen_as_pixels(x: Tensor, axes: int) -> Tensor:
+    """`as_pixels` as a view, whose gradient is not reordered either."""
+    return moveaxis(reshape(x, check_image("", x, axes)), 1, -1)
+
+
+def in_either_order(pixels: Tensor) -> Tensor:
+    """[B, H, W, C] as it is if it is dense with its channels last or first, and else packed."""
+    return pixels if permuted(pixels, (0, 3, 1, 2))._layout.contiguous else packed(pixels)
 
 
 def as_image(pixels: Tensor, like: Tensor, axes: int) -> Tensor:

@@ -11,7 +11,6 @@ from tensorlab.core.labels import labelled
 from tensorlab.core.layout import broadcast_shapes
 from tensorlab.engine.formula import Formula
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor
-from tensorlab.ops.layers.activations import soft_plus
 
 _SQUARED = Formula(lambda x, y: (x - y) * (x - y), "mse_loss")
 _ABSOLUTE = Formula(lambda x, y: abs(x - y), "l1_loss")
@@ -31,7 +30,9 @@ def _times(share: Expr, loss: Expr) -> Expr:
 @Formula
 def _binary_cross_entropy(x: Expr, y: Expr, weight: Expr, pos_weight: Expr) -> Expr:
     x, y = expr.floats(x, y)
-    return weight * (_times(y * pos_weight, soft_plus(-x)) + _times(1 - y, soft_plus(x)))
+    shared = expr.floating("log1p", expr.exp(expr.where(x > 0, -x, x)))  # by softplus of x and -x
+    above, below = expr.where(x > 0, x, 0) + shared, expr.where(x > 0, 0, -x) + shared
+    return weight * (_times(y * pos_weight, below) + _times(1 - y, above))
 
 
 @Formula

@@ -12,7 +12,7 @@ from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.autograd import record, tracking
 from tensorlab.engine.dispatch import Call, Op, Operands
-from tensorlab.engine.formula import Formula, Int32
+from tensorlab.engine.formula import Formula, Int32, contiguous
 from tensorlab.engine.tensor import Tensor, empty
 from tensorlab.ops.arrays.creation import counting, filled
 from tensorlab.ops.layers.convolution import convolve
@@ -24,7 +24,9 @@ from tensorlab.ops.layers.images import (
     check_image,
     check_window,
     every,
+    in_either_order,
     packed,
+    seen_as_pixels,
     spans,
     taps_inside,
 )
@@ -80,6 +82,16 @@ def _work(request: Request) -> Work:
 
 MAX_POOL = Op("max_pool", _infer, _decompose, work=_work)
 _MAX_POOL_VALUES = Op("max_pool", _infer_values, _decompose, work=_work)
+
+
+def _of_planes(op: Op) -> Op:
+    def decompose(call: Call) -> Operands:
+        return op((contiguous(call.inputs[0]),), call.attrs)
+
+    return Op("max_pool_of_planes", op.infer, decompose, work=_work)
+
+
+_OF_PLANES = {op: _of_planes(op) for op in (MAX_POOL, _MAX_POOL_VALUES)}
 MAX_POOL_BACKWARD = Op(
     "max_pool_backward", _infer_backward, _decompose_backward, work=per_element(1)
 )
@@ -139,9 +151,9 @@ def max_pool(
     for n, count, _, step, p, gap in zip(*window, strict=True):
         if any((i * step - p) % gap >= n for i in range(min(count, -(-p // step), gap))):
             raise ShapeError(f"{op}: with dilation {gap}, a window misses every pixel of {x.shape}")
-    pixels = as_pixels(x, axes)
-    needs_taps = return_indices or tracking((pixels,))
-    y, taps = (MAX_POOL if needs_taps else _MAX_POOL_VALUES)((pixels,), window)
+    pixels = in_either_order(seen_as_pixels(x, axes))
+    pool = MAX_POOL if return_indices or tracking((pixels,)) else _MAX_POOL_VALUES
+    y, taps = (pool if pixels._layout.contiguous else _OF_PLANES[pool])((pixels,), window)
 
     def rule(needs: Any, dy: Tensor, taps: Tensor) -> Operands:
         return MAX_POOL_BACKWARD((packed(dy), taps), window)

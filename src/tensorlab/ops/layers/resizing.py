@@ -9,14 +9,29 @@ from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.errors import InvalidValueError, ShapeError
 from tensorlab.core.expr import Expr
 from tensorlab.core.labels import labelled
+from tensorlab.core.layout import Layout, dense
+from tensorlab.engine.autograd import record
+from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, Int32
 from tensorlab.engine.tensor import Tensor, check_float, empty
-from tensorlab.ops.arrays.creation import counting
+from tensorlab.ops import tracing
+from tensorlab.ops.arrays.creation import counting, filled
 from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.gather import taken
 from tensorlab.ops.arrays.views import reshape, reshaped
-from tensorlab.ops.layers.images import Sizes, as_image, as_pixels, as_sizes, check_image, per_axis
+from tensorlab.ops.layers.images import (
+    Sizes,
+    as_image,
+    as_sizes,
+    check_image,
+    in_either_order,
+    packed,
+    per_axis,
+    seen_as_pixels,
+)
+from tensorlab.runtime.contract.images import Resampling
 from tensorlab.runtime.contract.kernels import Indexing
+from tensorlab.runtime.work import per_element
 
 #: The axes of pixels that each mode takes.
 MODES = {"nearest": (1, 2), "linear": (1,), "bilinear": (2,)}
@@ -44,19 +59,17 @@ _NEIGHBOURS = Formula(_neighbours, "interpolate")
 _BLEND = Formula(lambda low, high, share: low * (1 - share) + high * share, "interpolate")
 
 
-def _resampled(x: Tensor, axis: int, size: int, scale: float, mode: str, corners: bool) -> Tensor:
+def _interpolated(x: Tensor, axis: int, size: int, scale: float, mode: str) -> Tensor:
     """`x` resized to `size` along `axis`. One new pixel spans `scale` pixels of `x`."""
     attrs, last = Indexing("interpolate", wrap=False), Int32(x.shape[axis] - 1)
     numbers = counting(x.device, (size,))
     if mode == "nearest":  # in float32 whatever x is, so that the choices are PyTorch's
-        if size == 2 * x.shape[axis]:
-            scale = 0.5
         return taken(x, _NEAREST.typed(dtypes.int32, numbers, scale, last), axis, attrs)
-    if corners:
-        scale = last / max(size - 1, 1)
     wide = dtypes.compute_type(x.dtype)
     low, high, share = (empty(x.device, t, (size,)) for t in (dtypes.int32, dtypes.int32, wide))
-    _NEIGHBOURS.into((low, high, share), astype(numbers, wide), scale, 0.5 * (not corners), last)
+    _NEIGHBOURS.into(
+        (low, high, share), astype(numbers, wide), scale, 0.5 * (mode == "linear"), last
+    )
     ends = (taken(x, indices, axis, attrs) for indices in (low, high))
     return _BLEND.typed(wide, *ends, _along(share, axis))
 
@@ -97,11 +110,13 @@ def interpolate(
         scales = [n / m for n, m in zip(old, new, strict=True)]
     if max(*old, *new) > _MAX_EXACT:
         raise ShapeError(f"{op}: an axis may have {_MAX_EXACT} pixels, got {old} to {new}")
-    y = pixels = as_pixels(x, axes)
-    for axis, length, scale in reversed(list(zip(range(3 - axes, 3), new, scales, strict=True))):
-        if length != y.shape[axis]:
-            y = _resampled(y, axis, length, scale, mode, bool(align_corners))
-    return as_image(y.copy() if y is pixels else astype(y, x.dtype), x, axes)
+    if mode == "nearest":
+        scales = [0.5 if m == 2 * n else s for n, m, s in zip(old, new, scales, strict=True)]
+    elif align_corners:
+        scales = [(n - 1) / max(m - 1, 1) for n, m in zip(old, new, strict=True)]
+    kind = mode if mode == "nearest" else "corners" if align_corners else "linear"
+    how = Resampling(kind, (1, *old)[-2:], (1, *new)[-2:], (1.0, *scales)[-2:])
+    return _resized(op, x, axes, how)
 
 
 def _bin(i: Expr, j: Expr, whole: Expr, rest: Expr, bins: Expr) -> tuple[Expr, Expr, Expr]:
@@ -118,9 +133,9 @@ _BIN = Formula(_bin, "adaptive_avg_pool2d")
 _SHARE = Formula(lambda x, inside, size: expr.where(inside, x / size, 0), "adaptive_avg_pool2d")
 
 
-def _binned(op: str, x: Tensor, axis: int, bins: int) -> Tensor:
+def _binned(x: Tensor, axis: int, bins: int) -> Tensor:
     """The averages of `bins` runs of pixels along `axis`, which overlap if they must."""
-    whole, rest = divmod(x.shape[axis], bins)
+    op, (whole, rest) = "adaptive_avg_pool2d", divmod(x.shape[axis], bins)
     if not rest:
         return reshape(x, (*x.shape[:axis], bins, whole, *x.shape[axis + 1 :])).mean(axis + 1)
     if bins * (rest + 1) >= 2**31:
@@ -135,6 +150,48 @@ def _binned(op: str, x: Tensor, axis: int, bins: int) -> Tensor:
     return _SHARE(runs, _along(inside, axis), _along(sizes, axis)).sum(axis + 1)
 
 
+def _by_axes(x: Tensor, how: Resampling) -> Tensor:
+    """The op `resample` from other ops, which record its gradient."""
+    y = x
+    if how.mode == "area":
+        y = _binned(_binned(astype(x, dtypes.compute_type(x.dtype)), 1, how.new[0]), 2, how.new[1])
+    for axis in (1, 0):
+        if how.new[axis] != y.shape[axis + 1]:
+            y = _interpolated(y, axis + 1, how.new[axis], how.scales[axis], how.mode)
+    return y.copy() if y is x else astype(y, x.dtype)
+
+
+def _infer(how: Resampling, x: Layout) -> tuple[Layout]:
+    return (dense(x.dtype, (x.shape[0], *(how.old if how.transposed else how.new), x.shape[3])),)
+
+
+def _decompose(call: Call) -> Operands:
+    (x,), how = call.inputs, call.attrs
+    if not how.transposed:
+        return (_by_axes(packed(x), how),)
+    zeros = filled(x.device, x.dtype, (len(x), *how.old, x.shape[3]), 0)
+    return tracing.pullback("resample", lambda t: [_by_axes(t, how)], [zeros], [True], [x])
+
+
+RESAMPLE = Op("resample", _infer, _decompose, work=per_element(4, of=1))
+
+
+def _adjoint(dy: Tensor, how: Resampling) -> Tensor:
+    return RESAMPLE((in_either_order(dy),), how._replace(transposed=not how.transposed))[0]
+
+
+tracing.RULES[RESAMPLE.name] = lambda call, _, given: iter([(0, _adjoint(given[0], call.attrs))])
+
+
+def _resized(op: str, x: Tensor, axes: int, how: Resampling) -> Tensor:
+    """A user's image, resampled. Without a kernel, the steps' own gradients are the faster."""
+    pixels = in_either_order(seen_as_pixels(x, axes))
+    if RESAMPLE.planned(x.device, (pixels._layout,), how, None).kernel is None:
+        return as_image(_by_axes(packed(pixels), how), x, axes)
+    y = record(op, RESAMPLE((pixels,), how)[0], (pixels,), lambda _, dy: (_adjoint(dy, how),))
+    return as_image(y, x, axes)
+
+
 @labelled
 def adaptive_avg_pool2d(x: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Average images `[B, C, H, W]` or `[C, H, W]` over windows chosen to give `output_size`.
@@ -147,8 +204,6 @@ def adaptive_avg_pool2d(x: Tensor, output_size: int | Sequence[int | None]) -> T
     new = as_sizes(
         op, "output_size", [n if m is None else m for n, m in zip(old, given, strict=True)], 2
     )
-    y = as_pixels(x, 2)
     if new == (1, 1):
-        return as_image(y.mean((1, 2), keepdims=True), x, 2)
-    y = astype(y, dtypes.compute_type(x.dtype))
-    return as_image(astype(_binned(op, _binned(op, y, 1, new[0]), 2, new[1]), x.dtype), x, 2)
+        return as_image(seen_as_pixels(x, 2).mean((1, 2), keepdims=True), x, 2)
+    return _resized(op, x, 2, Resampling("area", old, new))

@@ -17,8 +17,10 @@ from tensorlab.ops.arrays.creation import counting
 from tensorlab.ops.arrays.elementwise import astype, exp, log, where
 from tensorlab.ops.arrays.gather import GATHER, index_tensor, take
 from tensorlab.ops.arrays.joining import concat
-from tensorlab.ops.arrays.views import reshape, reshaped, swapaxes
+from tensorlab.ops.arrays.normalizing import RESCALE
+from tensorlab.ops.arrays.views import moveaxis, reshape, reshaped
 from tensorlab.runtime.contract.kernels import Indexing
+from tensorlab.runtime.contract.statistics import Statistic
 from tensorlab.runtime.work import per_element
 
 _CLASSES = Indexing("cross_entropy", wrap=False)
@@ -53,11 +55,32 @@ SOFTMAX = Op("softmax", like_first, _decompose, work=per_element(5))
 SOFTMAX_BACKWARD = Op("softmax_backward", like_first, _decompose_backward, work=per_element(4))
 
 
+_TIMES = Formula(lambda y, dy: y * dy, "softmax_backward")
+_SLOPE = Formula(lambda y, dy, total: y * (dy - total), "softmax_backward")
+_LOG_SLOPE = Formula(lambda y, dy, total: dy - exp(y) * total, "log_softmax_backward")
+
+
+def _softmax_across(op: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
+    """Along an axis whose elements are not adjacent, with no transposed copy."""
+    wide = dtypes.compute_type(x.dtype)
+
+    def rule(needs: Any, dy: Tensor, y: Tensor) -> tuple[Tensor]:
+        terms = dy if logarithm else _TIMES.typed(wide, y, dy)
+        total = terms.sum(axis, keepdims=True, dtype=wide)
+        return ((_LOG_SLOPE if logarithm else _SLOPE).typed(y.dtype, y, dy, total),)
+
+    (y,) = RESCALE((x,), Statistic(op, (axis,), True, x.dtype))
+    return record(op, y, (x,), rule, y)
+
+
 def _softmax(op: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
     axis = as_axis(op, axis, check_tensor(op, "x", x).ndim)
-    if axis != x.ndim - 1:
-        return swapaxes(_softmax(op, swapaxes(x, axis, -1), -1, logarithm), axis, -1)
     x = astype(x, dtypes.float_type(x.dtype))
+    if axis != x.ndim - 1:
+        rows = moveaxis(x, axis, -1)
+        if not rows._layout.contiguous:
+            return _softmax_across(op, x, axis, logarithm)
+        return moveaxis(_softmax(op, rows, -1, logarithm), -1, axis)
     (y,) = SOFTMAX((contiguous(x),), logarithm)
     return record(op, y, (x,), lambda _, dy, y: SOFTMAX_BACKWARD((y, contiguous(dy)), logarithm), y)
 

@@ -9,11 +9,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from tensorlab.core import dtypes
 from tensorlab.core.errors import InvalidValueError, ShapeError
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import strided
+from tensorlab.engine.formula import Formula
+from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor, check_tensor, seen_as
 from tensorlab.ops.arrays import reductions
+from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.views import broadcast_to, part, permute_dims, reshape
 from tensorlab.ops.linalg.matmul import matmul
 
@@ -117,6 +121,14 @@ def _arranged(term: _Term, order: Sequence[str]) -> Tensor:
     return permute_dims(term.tensor, [term.labels.index(name) for name in order])
 
 
+_TIMES = Formula(lambda a, b: a * b, "einsum")
+
+
+def _are_plain_floats(a: Tensor, b: Tensor) -> bool:
+    """Whether a product would neither check them for overflow nor round them for autocast."""
+    return a.dtype in dtypes.FLOATS and b.dtype in dtypes.FLOATS and state.autocast is None
+
+
 def _contract(a: _Term, b: _Term, later: set[str], sizes: dict[str, int]) -> _Term:
     a = _summed(a, later | set(b.labels))
     b = _summed(b, later | set(a.labels))
@@ -124,6 +136,11 @@ def _contract(a: _Term, b: _Term, later: set[str], sizes: dict[str, int]) -> _Te
     inner = [name for name in a.labels if name in b.labels and name not in later]
     rows = [name for name in a.labels if name not in b.labels]
     cols = [name for name in b.labels if name not in a.labels]
+
+    if batch and not rows and not cols and _are_plain_floats(a.tensor, b.tensor):  # dot products
+        dtype = dtypes.promote(a.tensor.dtype, b.tensor.dtype)
+        products = _TIMES.typed(dtypes.compute_type(dtype), a.tensor, _arranged(b, a.labels))
+        return _Term(astype(_summed(_Term(products, a.labels), later).tensor, dtype), batch)
 
     def grouped(term: _Term, *groups: list[str]) -> Tensor:
         arranged = _arranged(term, [name for group in groups for name in group])

@@ -14,8 +14,8 @@ from tensorlab.engine.formula import Formula
 from tensorlab.engine.tensor import Tensor, check_tensor, seen_as
 from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.joining import stack, unstack
-from tensorlab.ops.arrays.normalizing import p_norm
-from tensorlab.ops.arrays.overflow import exactly
+from tensorlab.ops.arrays.overflow import exactly, p_norm
+from tensorlab.ops.arrays.statistics import statistic
 from tensorlab.ops.arrays.views import moveaxis, part, permute_dims, reshape, squeeze
 from tensorlab.ops.linalg.matmul import matmul
 
@@ -140,6 +140,8 @@ def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: fl
     axes, order = as_axes(op, axis, x.ndim), checks.real(op, "ord", ord)
     if math.isnan(order):
         raise InvalidValueError(f"{op}: ord must not be NaN")
+    if order == 2:
+        return statistic(op, "norm", astype(x, dtype), axes, keepdims)
     x = astype(x, dtypes.compute_type(dtype))
     if order == 0:
         result = (x != 0).sum(axes, keepdims=keepdims)

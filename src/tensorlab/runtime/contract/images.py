@@ -9,8 +9,14 @@ Channels come last: an image is [B, H, W, C]. A weight is [O, C / groups, kh, kw
         The largest value under each window, and its tap `i * kw + j`. Positions outside the image
         take no part, and every window has one inside. The first of equal values wins, but a NaN
         beats whatever came before it.
+    max_pool_of_planes: as max_pool, where x is a view of dense [B, C, H, W]
     max_pool_backward: dy, taps -> dx; Window
         Each dy is added where its tap points.
+    resample: x -> y; Resampling
+        x may also be a view of dense [B, C, H, W].
+    group_norm: x [B, G, K, P], weight? [G * K], bias? [G * K] -> y; eps
+        Layer norm of each [K, P], for images whose channels come first.
+    group_norm_backward: x, weight?, dy -> dx, dweight?, dbias?; NormBackward; eps
     moments: x [A, R, C] -> mean [A, C], variance [A, C]
         Over R, in the compute type. A large mean costs the variance no accuracy.
     centred_sums: dy? [A, R, C], x, mean [A, C] -> the sums over R of dy, and of dy * (x - mean)
@@ -41,6 +47,24 @@ class Window(NamedTuple):
     @property
     def taps(self) -> int:
         return self.kernel[0] * self.kernel[1]
+
+
+class Resampling(NamedTuple):
+    """Each axis whose size changes is resampled by itself. New pixel i is, in the `mode`:
+
+    - "nearest": old pixel floor(i * scale), found in float32.
+    - "linear": the blend of the two old pixels round (i + 0.5) * scale - 0.5.
+    - "corners": the same, round i * scale.
+    - "area": the mean of the old pixels from floor(i * old / new) up to ceil((i + 1) * old / new).
+
+    If `transposed`, it is the adjoint, from the `new` size to the `old`.
+    """
+
+    mode: str
+    old: Pair
+    new: Pair
+    scales: tuple[float, ...] = (1.0, 1.0)
+    transposed: bool = False
 
 
 class Conv(NamedTuple):

@@ -43,6 +43,8 @@ may mix float32, float16, bfloat16 and float64, so a kernel checks each one's dt
         it, so a kernel does well not to sort those.
     nonzero: bool x -> an int32 [N] for each axis, where N is the number of true elements
         Their coordinates, in row-major order.
+    searchsorted: strided ascending x [N], strided values -> int32, like values; "left" or "right"
+        How many of x are less than each value, or at most that. NaN counts as the largest value.
     checked_scan: as `scan`, of integers; Indexing
         A sum that does not fit the output raises as a bad index does.
     scan_product: strided x [A, R, C] of a compute type -> the running product along R

@@ -10,11 +10,13 @@
 #include "elementwise.c"
 #include "reduce.c"
 #include "reduce_wide.c"
+#include "statistics.c"
 #include "indexing.c"
 #include "nonzero.c"
 #include "scan.c"
 #include "radix.c"
 #include "sorting.c"
+#include "searchsorted.c"
 #include "tile.c"
 #include "matrix_unit.c"
 #include "pack.c"
@@ -22,8 +24,10 @@
 #include "gemm.c"
 #include "gemv.c"
 #include "quantized.c"
+#include "gemm_doubles.c"
 #include "softmax.c"
 #include "norm.c"
+#include "group_norm.c"
 #include "attention_tiles.c"
 #include "attention.c"
 #include "attention_backward.c"
@@ -32,6 +36,7 @@
 #include "conv_windows.c"
 #include "conv.c"
 #include "conv_weights.c"
+#include "resample.c"
 #include "max_pool.c"
 #include "channel_sums.c"
 #include "recurrent.c"
@@ -46,23 +51,28 @@ static const KernelEntry entries[] = {
     ENTRY(reduce, Reduce),
     ENTRY(wide_reduce, Reduce),
     ENTRY(arg_reduce, Reduce),
+    ENTRY(statistic, Statistic),
     ENTRY(gather, Indexing),
     ENTRY(scatter, Indexing),
     ENTRY(scatter_add, Indexing),
     ENTRY(nonzero, Nonzero),
     ENTRY(scan, Scan),
     ENTRY(sort, Sort),
+    ENTRY(searchsorted, Search),
     ENTRY(gemm, Gemm),
     ENTRY(gemv, Gemm),
     ENTRY(quantized_gemv, Quantized),
     ENTRY(quantized_gemm, Quantized),
     ENTRY(dequantize, Quantized),
+    ENTRY(double_gemm, DoubleGemm),
     ENTRY(softmax, Rows),
     ENTRY(softmax_backward, Rows),
     ENTRY(cross_entropy, Rows),
     ENTRY(cross_entropy_backward, Rows),
     ENTRY(norm, Rows),
     ENTRY(norm_backward, Rows),
+    ENTRY(group_norm, GroupNorm),
+    ENTRY(group_norm_backward, GroupNorm),
     ENTRY(attention, Attention),
     ENTRY(attention_backward, Attention),
     ENTRY(attention_decode, Attention),
@@ -72,6 +82,7 @@ static const KernelEntry entries[] = {
     ENTRY(conv_weights, ConvWeights),
     ENTRY(max_pool, MaxPool),
     ENTRY(max_pool_backward, MaxPool),
+    ENTRY(resample, Resample),
     ENTRY(moments, ChannelSums),
     ENTRY(centred_sums, ChannelSums),
     ENTRY(recurrence, Recurrence),
@@ -90,14 +101,18 @@ static const StructEntry structs[] = {
     STRUCT(Program),
     STRUCT(Elementwise),
     STRUCT(Reduce),
+    STRUCT(Statistic),
     STRUCT(Indexing),
     STRUCT(Nonzero),
     STRUCT(Scan),
     STRUCT(Sort),
+    STRUCT(Search),
     STRUCT(Addend),
     STRUCT(Gemm),
     STRUCT(Quantized),
+    STRUCT(DoubleGemm),
     STRUCT(Rows),
+    STRUCT(GroupNorm),
     STRUCT(Attention),
     STRUCT(Projections),
     STRUCT(CacheWrite),
@@ -105,6 +120,7 @@ static const StructEntry structs[] = {
     STRUCT(Conv),
     STRUCT(ConvWeights),
     STRUCT(MaxPool),
+    STRUCT(Resample),
     STRUCT(ChannelSums),
     STRUCT(Recurrence),
     STRUCT(Member),

@@ -12,6 +12,8 @@ PLAN(Reduce, {
     i64 item_cols;   // an item is this many results along `inner`, at most REDUCE_COLS
     i64 items, task_items;
     i64 pieces;  // `length` is cut into these; with several, scratch is 64-bit [pieces, results]
+    i64 averages;  // whether each sum is divided by `length`
+    i64 checks;    // whether a sum of integers that does not fit is a fault
 });
 
 // One piece of one item.
@@ -49,61 +51,106 @@ INLINE double combine(i64 kind, double a, double b) {
     return kind == REDUCE_SUM ? a + b : a > b || a != a ? a : b;
 }
 
-// `x` is from `as_floats`. Four vectors go side by side, so that no step waits for the one before.
-INLINE float reduce_run(i64 kind, Line x) {
-    const float *at = (const float *)x.at;
-    const i64 fours = x.count / (4 * LANES) * 4 * LANES;
-    vf lanes[4] = {{0}};
-    if (kind == REDUCE_SUM) {
-        for (i64 i = 0; i < fours; i += 4 * LANES)
-            UNROLLED(k, 4) lanes[k] += load(at + i + k * LANES);
-        for (i64 i = fours; i < x.count; i += LANES) lanes[0] += get(x, i);
-        return lane_sum((lanes[0] + lanes[1]) + (lanes[2] + lanes[3]));
-    }
+// The elements past the last whole vector of a dense line, with `rest` in the other lanes.
+INLINE vf last_lanes(const char *at, const int dtype, i64 count, float rest) {
+    if (count < LANES) return first_lanes(load_slowly(at, dtype, 1, count), count, rest);
+    const vf x = load_as(at + (count - LANES) * width_of(dtype), dtype);
+    return pick(lane_numbers() >= (int32_t)(LANES - count % LANES), x, splat(rest));
+}
+
+// Reduces a dense line to one vector. Four go side by side, so that no step waits for the last.
+INLINE vf reduce_run(const int kind, const char *at, const int dtype, i64 count) {
+    const float neutral = kind == REDUCE_SUM ? 0 : kind == REDUCE_MAX ? -INFINITY : INFINITY;
+    vf lanes[4];
     vi is_nan = {0};
-    UNROLLED(k, 4) lanes[k] = splat(-INFINITY);
-    for (i64 i = 0; i < fours; i += 4 * LANES)
-        UNROLLED(k, 4) {
-            const vf value = signed_for(kind, load(at + i + k * LANES));
-            lanes[k] = greater_of(value, lanes[k]), is_nan |= value != value;
-        }
-    for (i64 i = fours; i < x.count; i += LANES) {
-        const vf value = first_lanes(signed_for(kind, get(x, i)), x.count - i, -INFINITY);
-        lanes[0] = greater_of(value, lanes[0]), is_nan |= value != value;
+#define JOINED(a, b) \
+    (kind == REDUCE_SUM ? a + b : kind == REDUCE_MAX ? greater_of(a, b) : lesser_of(a, b))
+#define TAKE(k, x)                                                      \
+    {                                                                   \
+        const vf value = x;                                             \
+        lanes[k] = JOINED(lanes[k], value), is_nan |= value != value; \
     }
-    const vf best = greater_of(greater_of(lanes[0], lanes[1]), greater_of(lanes[2], lanes[3]));
-    return lane_bits(is_nan) ? NAN : lane_greatest(best);
+    UNROLLED(k, 4) lanes[k] = splat(neutral);
+    i64 i = 0;
+    for (; i + 4 * LANES <= count; i += 4 * LANES)
+        UNROLLED(k, 4) TAKE(k, load_as(at + (i + k * LANES) * width_of(dtype), dtype));
+    UNROLLED(k, 3)
+        if (i + (k + 1) * LANES <= count)
+            TAKE(k, load_as(at + (i + k * LANES) * width_of(dtype), dtype));
+    if (count % LANES) TAKE(3, last_lanes(at, dtype, count, neutral));
+    const vf low = JOINED(lanes[0], lanes[1]), high = JOINED(lanes[2], lanes[3]);
+    const vf all = JOINED(low, high);
+    return kind == REDUCE_SUM ? all : pick(is_nan, splat(NAN), signed_for(kind, all));
+#undef TAKE
+#undef JOINED
+}
+
+// `dtype` is bfloat16 for dense lines of that type. Any others are read as floats.
+INLINE void reduce_lines_as(const int kind, const int dtype, Grid x, i64 count, i64 length,
+                            double *totals) {
+    enum { RUN = REDUCE_RUN * 4 * LANES };
+    float buffer[RUN];
+    const int in_place = dtype == BF16 || (x.dtype == F32 && x.col_stride == 1);
+    const i64 pitch = x.row_stride * width_of(x.dtype);
+#define REDUCED(first, size)                                                      \
+    reduce_run(kind,                                                              \
+               in_place ? first : as_floats((Line){first, x.dtype, x.col_stride, size}, buffer).at, \
+               dtype, size)
+    for (i64 row = 0; length > RUN && row < count; row++)
+        for (i64 i = 0; i < length; i += RUN) {
+            const vf run = REDUCED(grid_from(x, row, i).at, smaller(RUN, length - i));
+            const double total = kind == REDUCE_SUM ? lane_sum(run) : lane_maximum(run);
+            totals[row] = i ? combine(kind, totals[row], total) : total;
+        }
+    // The vectors of LANES short lines are transposed, so that nothing is joined across lanes.
+    for (i64 row = 0; length <= RUN && row < count; row += LANES) {
+        const i64 lines = smaller(LANES, count - row);
+        vf runs[LANES];
+        for (i64 k = 0; k < LANES; k++)
+            runs[k] = k < lines ? REDUCED(x.at + (row + k) * pitch, length) : splat(0);
+        transpose(runs);
+        UNROLL for (int n = LANES / 2; n; n /= 2) UNROLLED(k, n) runs[k] =
+            kind == REDUCE_SUM ? runs[k] + runs[k + n] : maximum(runs[k], runs[k + n]);
+        float results[LANES];
+        store(results, runs[0]);
+        for (i64 k = 0; k < lines; k++) totals[row + k] = results[k];
+    }
+#undef REDUCED
 }
 
 // Reduces each of the `count` rows of `x`.
 static void reduce_lines(i64 kind, Grid x, i64 count, i64 length, double *totals) {
-    enum { RUN = REDUCE_RUN * 4 * LANES };
-    float buffer[RUN];
-    for (i64 row = 0; row < count; row++)
-        for (i64 i = 0; i < length; i += RUN) {
-            const Line run = line_of(grid_from(x, 0, i), row, smaller(RUN, length - i));
-            const double total = reduce_run(kind, as_floats(run, buffer));
-            totals[row] = i ? combine(kind, totals[row], total) : total;
-        }
+    if (kind == REDUCE_SUM && x.dtype == BF16 && x.col_stride == 1)
+        reduce_lines_as(REDUCE_SUM, BF16, x, count, length, totals);
+    else if (kind == REDUCE_SUM)
+        reduce_lines_as(REDUCE_SUM, F32, x, count, length, totals);
+    else if (kind == REDUCE_MAX)
+        reduce_lines_as(REDUCE_MAX, F32, x, count, length, totals);
+    else
+        reduce_lines_as(REDUCE_MIN, F32, x, count, length, totals);
 }
 
-// Takes `count` rows, one or four, into `run`.
-INLINE void take_rows(i64 kind, Grid x, const int count, i64 cols, float *run) {
+// Takes `count` rows, one or four, into `run`. `dtype` is as in `reduce_lines_as`.
+INLINE void take_rows(i64 kind, const int dtype, Grid x, const int count, i64 cols, float *run) {
     float buffers[4][REDUCE_COLS];
-    Line rows[4];
-    UNROLLED(k, count) rows[k] = as_floats(line_of(x, k, cols), buffers[k]);
-    EACH_VECTOR(i, cols) {
-        vf total = load(run + i), values[4];
-        if (LIKELY(i + LANES <= cols))
-            UNROLLED(k, count) values[k] = load(rows[k].at + 4 * i);
-        else
-            UNROLLED(k, count) values[k] = load_slowly(rows[k].at + 4 * i, F32, 1, cols - i);
-        if (kind == REDUCE_SUM)
-            UNROLLED(k, count) total += values[k];
-        else
-            UNROLLED(k, count) total = maximum(total, signed_for(kind, values[k]));
-        store(run + i, total);
+    const char *rows[4];
+    UNROLLED(k, count) {
+        const Line row = line_of(x, k, cols);
+        rows[k] = dtype == BF16 ? row.at : as_floats(row, buffers[k]).at;
     }
+#define TAKE(read)                                                                \
+    {                                                                             \
+        vf total = load(run + i);                                                 \
+        if (kind == REDUCE_SUM)                                                   \
+            UNROLLED(k, count) total += read;                                     \
+        else                                                                      \
+            UNROLLED(k, count) total = maximum(total, signed_for(kind, read));    \
+        store(run + i, total);                                                    \
+    }
+    i64 i = 0;
+    for (; i + LANES <= cols; i += LANES) TAKE(load_as(rows[k] + i * width_of(dtype), dtype));
+    if (i < cols) TAKE(load_slowly(rows[k] + i * width_of(dtype), dtype, 1, cols - i));
+#undef TAKE
 }
 
 static void reduce_columns(i64 kind, Grid x, i64 rows, i64 cols, double *totals) {
@@ -122,8 +169,11 @@ static void reduce_columns(i64 kind, Grid x, i64 rows, i64 cols, double *totals)
         EACH_VECTOR(i, cols) store(run + i, splat(kind == REDUCE_SUM ? 0 : -INFINITY));
         const i64 end = smaller(start + REDUCE_RUN, rows);
         i64 row = start;
-        for (; row + 4 <= end; row += 4) take_rows(kind, grid_from(x, row, 0), 4, cols, run);
-        for (; row < end; row++) take_rows(kind, grid_from(x, row, 0), 1, cols, run);
+        if (kind == REDUCE_SUM && x.dtype == BF16 && x.col_stride == 1 && cols % LANES == 0)
+            for (; row + 4 <= end; row += 4)
+                take_rows(REDUCE_SUM, BF16, grid_from(x, row, 0), 4, cols, run);
+        for (; row + 4 <= end; row += 4) take_rows(kind, F32, grid_from(x, row, 0), 4, cols, run);
+        for (; row < end; row++) take_rows(kind, F32, grid_from(x, row, 0), 1, cols, run);
         if (start == 0)
             for (i64 i = 0; i < cols; i++) totals[i] = run[i];
         else
@@ -134,6 +184,7 @@ static void reduce_columns(i64 kind, Grid x, i64 rows, i64 cols, double *totals)
 static void store_reduced(const Call *call, i64 position, double *totals, i64 count) {
     const Reduce *r = call->plan;
     for (i64 i = 0; i < (r->kind == REDUCE_MIN ? count : 0); i++) totals[i] = -totals[i];
+    for (i64 i = 0; i < (r->averages ? count : 0); i++) totals[i] /= r->length;
     narrow_run(call->data[1] + position * width_of(r->out_dtype), r->out_dtype,
                (const Wide *)totals, count);
 }

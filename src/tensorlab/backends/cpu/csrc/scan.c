@@ -12,6 +12,7 @@ PLAN(Scan, {
     i64 dtype, out_dtype;
     i64 outer, length, inner, stride[3], factor_stride[3];
     i64 item_lines;  // if not 0, `inner` is 1 and an item is this many short lines
+    i64 in_squares;  // whether those are dense floats, which may then be of any length
     i64 item_cols;   // otherwise it is this many columns at one `outer`
     i64 items, task_items;
     i64 chunk;     // rows; with several chunks, an item has all the columns
@@ -99,6 +100,45 @@ INLINE double scan_floats(const int kind, float *to, i64 to_step, const float *x
 #undef JOINED
 }
 
+INLINE vf joined_halves(half_vf low, half_vf high) {
+#if defined(AVX2)
+    return _mm256_set_m128(high, low);
+#else
+    const half_vf both[2] = {low, high};
+    return load(both);
+#endif
+}
+
+// Scans up to LANES dense lines side by side, in squares that are transposed there and back.
+INLINE void scan_float_squares(const int kind, float *to, const float *x, i64 pitch, i64 lines,
+                               i64 length) {
+    vf64 totals[2];
+    UNROLLED(h, 2) totals[h] = splat64(kind == SCAN_PRODUCT ? 1 : -0.0);
+    i64 i = 0;
+    for (; i + LANES <= length; i += LANES) {
+        vf square[LANES];
+        half_vf halves[LANES][2];
+        UNROLLED(k, LANES) square[k] = load(x + smaller(k, lines - 1) * pitch + i);
+        transpose(square);
+        memcpy(halves, square, sizeof square);
+        UNROLLED(k, LANES) UNROLLED(h, 2) {
+            const vf64 next = floats_widened(halves[k][h]);
+            totals[h] = kind == SCAN_PRODUCT ? totals[h] * next : totals[h] + next;
+            halves[k][h] = CONVERT(totals[h], half_vf);
+        }
+        UNROLLED(k, LANES) square[k] = joined_halves(halves[k][0], halves[k][1]);
+        transpose(square);
+        UNROLLED(k, LANES) store(to + smaller(k, lines - 1) * length + i, square[k]);
+    }
+    double each[LANES];
+    memcpy(each, totals, sizeof each);
+    for (; i < length; i++)
+        for (i64 k = 0; k < lines; k++) {
+            each[k] = kind == SCAN_PRODUCT ? each[k] * x[k * pitch + i] : each[k] + x[k * pitch + i];
+            to[k * length + i] = (float)each[k];
+        }
+}
+
 // Scans `count` floats from row `first` on, in column `col` of each of the matrices [a, end).
 static double scan_float_lines(const Scanning *s, i64 a, i64 end, i64 first, i64 count, i64 col,
                                double before) {
@@ -155,6 +195,18 @@ static void scan_short_lines(const Scanning *s, i64 item) {
     const Scan *p = s->plan;
     const i64 first = item * p->item_lines, lines = smaller(p->item_lines, p->outer - first);
     const i64 length = p->length, count = lines * length, *fs = p->factor_stride;
+    if (p->in_squares) {
+        for (i64 a = first; a < first + lines; a += LANES) {
+            const float *x = (const float *)s->x + a * p->stride[0];
+            float *to = (float *)s->out + a * length;
+            const i64 some = smaller(LANES, first + lines - a);
+            if (p->kind == SCAN_SUM)
+                scan_float_squares(SCAN_SUM, to, x, p->stride[0], some, length);
+            else
+                scan_float_squares(SCAN_PRODUCT, to, x, p->stride[0], some, length);
+        }
+        return;
+    }
     if (has_float_lines(p)) {
         scan_float_lines(s, first, first + lines, 0, length, 0, -0.0);
         return;

@@ -56,11 +56,42 @@ INLINE void softmax_row(Line x, Line y, i64 logarithm, const int keeps) {
             put(y, i, (keeps ? get(y, i) : exp_weight(get(x, i) - s.largest)) * factor);
 }
 
+// A row of doubles. Its last vector is filled up with -inf.
+static void softmax_doubles(const double *x, double *y, i64 count, i64 logarithm) {
+    const int most = OF_DOUBLES + REDUCE_MAX, sum = OF_DOUBLES + REDUCE_SUM;
+    const i64 whole = count / WIDE_LANES * WIDE_LANES;
+    vf64 last = splat64(-INFINITY);
+    for (i64 i = whole; i < count; i++) last[i - whole] = x[i];
+    vf64 best = last;
+    for (i64 i = 0; i < whole; i += WIDE_LANES) {
+        const vf64 value = (vf64)load(x + i);
+        best = PICK64(value > best, value, best);  // a NaN shows in the total
+    }
+    const double largest = folded_lanes(most, best).real;
+    if (whole < count) last = exp64(last - largest);
+    double total = whole < count ? folded_lanes(sum, last).real : 0;
+    for (i64 start = 0; start < whole; start += WIDE_RUN) {
+        vf64 run = {0};
+        for (i64 i = start; i < smaller(start + WIDE_RUN, whole); i += WIDE_LANES) {
+            const vf64 power = exp64((vf64)load(x + i) - largest);
+            store(y + i, (vf)power), run += power;
+        }
+        total += folded_lanes(sum, run).real;
+    }
+    for (i64 i = whole; i < count; i++) y[i] = last[i - whole];
+    const double factor = logarithm ? log(total) : 1 / total;
+    for (i64 i = 0; i < count; i++) y[i] = logarithm ? (x[i] - largest) - factor : y[i] * factor;
+}
+
 // Rows of halves go through the workspace as floats, if they fit.
 static void softmax_task(const Call *call, i64 task, const Worker *worker) {
     const Rows *p = call->plan;
     EACH_OF_TASK(row, task, p->task_rows, p->rows) {
         const Line x = operand_row(call, 0, row), y = operand_row(call, 1, row);
+        if (x.dtype == F64) {
+            softmax_doubles((const double *)x.at, (double *)y.at, x.count, p->option);
+            continue;
+        }
         if (4 * x.count > WORKSPACE_BYTES && (x.dtype != F32 || y.dtype != F32)) {
             softmax_row(x, y, p->option, 0);
             continue;

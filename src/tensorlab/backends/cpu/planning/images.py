@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tensorlab.backends.cpu.native import (
     FLOAT_CODES,
     PLANNERS,
+    WORKSPACE_BYTES,
     Target,
     all_floats,
     parts_of,
@@ -37,6 +38,7 @@ _MAX_TAPS = 1024  # as in conv.c
 # With the strips and the epilogue's registers, these stay within a worker's 2 MiB.
 _PACKED_FLOATS = 128 * 1024  # of weights at a time: half of a second-level cache
 _KEPT_SUMS = 192 * 1024  # floats that wait while the channels are worked through
+_STAGED_FLOATS = 16 * 1024  # of an image whose channels a pool moves last
 _MAX_DEPTH = 2048
 _MAX_WINOGRAD_CHANNELS = 128
 _PIECES_BYTES = 4 << 20  # of the partial gradients of a weight
@@ -270,20 +272,27 @@ def _conv_weights(target: Target, request: Request) -> Kernel | None:
     )
 
 
-@PLANNERS.register("max_pool", "max_pool_backward")
+@PLANNERS.register("max_pool", "max_pool_of_planes", "max_pool_backward")
 def _max_pool(target: Target, request: Request) -> Kernel | None:
     x, (batch, height, width, channels) = request.inputs[0], request.outputs[0].shape
     if x.dtype not in FLOAT_CODES:
         return None
+    staged_rows = 0
+    if request.op == "max_pool_of_planes":
+        window, row = request.attrs, x.shape[2] * channels
+        staged_rows = max((window.kernel[0] - 1) * window.dilation[0] + 1, _STAGED_FLOATS // row)
+        if x.dtype != dtypes.float32 or 4 * (staged_rows * row + 16) > WORKSPACE_BYTES:
+            return None
     plan = fill(
         "MaxPool",
         batch=batch,
         channels=channels,
         dtype=FLOAT_CODES[x.dtype],
         task_rows=target.share(batch * height, 4 * width * channels),
+        staged_rows=staged_rows,
         axis=_axes(request.attrs),
     )
-    return target.kernel(request.op, request, plan)
+    return target.kernel(request.op.removesuffix("_of_planes"), request, plan)
 
 
 @PLANNERS.register("moments", "centred_sums")

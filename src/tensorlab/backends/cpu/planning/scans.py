@@ -30,6 +30,11 @@ def _scan(target: Target, request: Request) -> Kernel | None:
     bands = max(parts_of(min(tasks, target.threads), outer), parts_of(inner, _TILE))
     cols = round_up(parts_of(inner, bands), 16)
     lines = _TILE // length if inner == 1 else 0
+    has_lines = inner == x.strides[1] == 1 and min(outer, length) >= _FEW_LINES
+    in_squares = (
+        has_lines and x.dtype == out.dtype == dtypes.float32 and request.op != "scan_affine"
+    )
+    lines = _FEW_LINES if in_squares else lines
     items = parts_of(outer, lines) if lines else outer * parts_of(inner, cols)
     plan = fill(
         "Scan",
@@ -43,6 +48,7 @@ def _scan(target: Target, request: Request) -> Kernel | None:
         stride=x.strides,
         factor_stride=factors.strides,
         item_lines=lines,
+        in_squares=in_squares,
         item_cols=cols,
         items=items,
         task_items=parts_of(items, tasks),

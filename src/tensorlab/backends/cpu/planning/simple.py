@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 
 from tensorlab.backends.cpu.native import (
+    ALL_CODES,
     CODES,
     PLANNERS,
+    WORKSPACE_BYTES,
     Target,
     all_floats,
     parts_of,
@@ -30,7 +32,7 @@ def _rows(target: Target, request: Request) -> Kernel | None:
     has_targets = op.startswith("cross_entropy")
     if has_targets:
         operands[1] = None
-    if not all_floats(operands):
+    if not all_floats(operands) and op != "softmax":  # which also takes doubles
         return None
     cols = operands[0].shape[-1]
     rows = operands[0].size // cols
@@ -45,10 +47,32 @@ def _rows(target: Target, request: Request) -> Kernel | None:
         task_rows=task_rows,
         option=request.attrs.centered if op == "norm_backward" else request.attrs,
         stride=operands[2].strides[0] if op == "cross_entropy_backward" else 0,
-        dtype=padded([0 if x is None else CODES[x.dtype] for x in operands[:6]], 6),
+        dtype=padded([0 if x is None else ALL_CODES[x.dtype] for x in operands[:6]], 6),
     )
     indexes = ("cross_entropy", cols) if has_targets else None
     return target.kernel(op, request, plan, scratch=scratch, indexes=indexes)
+
+
+@PLANNERS.register("group_norm", "group_norm_backward")
+def _group_norm(target: Target, request: Request) -> Kernel | None:
+    operands, is_backward = [*request.inputs, *request.outputs], request.op != "group_norm"
+    batch, groups, width, pixels = operands[0].shape
+    if not all_floats(operands) or pixels < target.isa.lanes:
+        return None
+    has_halves = any(x and len(x.shape) > 1 and x.dtype != dtypes.float32 for x in operands)
+    if has_halves and 3 * 4 * width * pixels > WORKSPACE_BYTES:
+        return None
+    plan = fill(
+        "GroupNorm",
+        batch=batch,
+        groups=groups,
+        width=width,
+        pixels=pixels,
+        task_groups=target.share(batch * groups, 2 * width * pixels),
+        dtype=padded([0 if x is None else CODES[x.dtype] for x in operands], 6),
+    )
+    scratch = is_backward * 16 * batch * groups * width
+    return target.kernel(request.op, request, plan, scratch=scratch)
 
 
 @PLANNERS.register("sum_squares", "optimizer_step", "mixed_step")
