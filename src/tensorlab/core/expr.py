@@ -280,6 +280,12 @@ def isfinite(x: Expr) -> Expr:
     return ~isnan(x) & (abs(x) < math.inf) if x.dtype in dtypes.FLOATS else const(True, bool_)
 
 
+def sign(x: Expr) -> Expr:
+    if x.dtype == bool_:
+        return x
+    return where(isnan(x), x, cast(x > 0, x.dtype) - cast(x < 0, x.dtype))
+
+
 def exp(x: Value) -> Expr:
     return floating("exp", x)
 

@@ -161,12 +161,6 @@ def _hypot(a: Expr, b: Expr) -> Expr:
     return expr.where((a.abs() == math.inf) | (b.abs() == math.inf), math.inf, length)
 
 
-def _sign(x: Expr) -> Expr:
-    if x.dtype == dtypes.bool_:
-        return x
-    return expr.where(expr.isnan(x), x, expr.cast(x > 0, x.dtype) - expr.cast(x < 0, x.dtype))
-
-
 def _other_leg(x: Expr) -> Expr:
     return expr.sqrt((1.0 - x) * (1.0 + x))
 
@@ -209,7 +203,7 @@ logical_not = _op("logical_not", "Whether `x` is zero.", lambda x: ~_truth(x))
 
 negative = _op("negative", "The negation `-x`.", lambda x: -x)
 abs = _op("abs", "The absolute value.", lambda x: x.__abs__())
-sign = _op("sign", "-1, 0 or 1, by the sign of `x`. NaN stays NaN.", _sign)
+sign = _op("sign", "-1, 0 or 1, by the sign of `x`. NaN stays NaN.", expr.sign)
 square = _op("square", "The square `x * x`.", lambda x: x * x)
 reciprocal = _op("reciprocal", "The reciprocal `1 / x`.", lambda x: 1 / x)
 sqrt = _float_function("sqrt", "The square root.")

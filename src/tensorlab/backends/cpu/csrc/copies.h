@@ -31,6 +31,30 @@ INLINE vf packed_bytes(const char *at) {
 #endif
 }
 
+// Two vectors of floats as bfloat16, in one vector.
+INLINE vf packed_bfloat16(const char *at) {
+    vu high[2];
+    UNROLLED(k, 2) high[k] = (vu)round_to_bfloat16(load(at + k * sizeof(vf))) >> 16;
+#if defined(AVX2)
+    const __m256i halves = _mm256_packus_epi32((__m256i)high[0], (__m256i)high[1]);
+    return (vf)_mm256_permute4x64_epi64(halves, 0xd8);
+#else
+    const vh halves[] = {narrow_words(high[0]), narrow_words(high[1])};
+    return load(halves);
+#endif
+}
+
+// Converts four vectors of adjacent elements.
+INLINE void convert_four(char *to, const i64 to_type, const char *from, const i64 from_type) {
+    const i64 out = width_of(to_type) * LANES, in = width_of(from_type) * LANES;
+    if (to_type == U8 && from_type == F32)
+        store(to, packed_bytes(from));
+    else if (to_type == BF16 && from_type == F32)
+        UNROLLED(k, 2) store(to + 2 * k * out, packed_bfloat16(from + 2 * k * in));
+    else
+        UNROLLED(k, 4) store_any(to + k * out, to_type, load_any(from + k * in, from_type));
+}
+
 // Steps of LANES over `count`, which is at least LANES. The last step may overlap the one before.
 #define EACH_FULL_VECTOR(i, count)                             \
     for (i64 i = 0, i##_last = (count) - LANES; i <= i##_last; \
@@ -60,9 +84,9 @@ INLINE void copy_vectors(const Grid *to, const i64 to_type, const Grid *from, co
          rows--, target += to_pitch, source += from_pitch) {
         if (step == 1) {
             i64 i = 0;
-            for (; out == 1 && in == 4 && i + 4 * LANES <= cols; i += 4 * LANES)
-                store(target + i, packed_bytes(source + 4 * i));
-            for (; i < last; i += LANES)
+            for (; i + 4 * LANES <= cols; i += 4 * LANES)
+                convert_four(target + i * out, to_type, source + i * in, from_type);
+            ROLLED for (; i < last; i += LANES)
                 store_any(target + i * out, to_type, load_any(source + i * in, from_type));
             store_any(target + last * out, to_type, load_any(source + last * in, from_type));
         } else if (step == 0) {
@@ -116,20 +140,32 @@ OUT_OF_LINE void convert_slowly(Line to, Line from) {
     }
 }
 
+// Rows of `bytes` adjacent bytes, which are at least a vector. The pitches are in bytes too.
+INLINE void copy_byte_rows(char *to, i64 to_pitch, const char *from, i64 from_pitch, i64 rows,
+                           i64 bytes) {
+    const i64 size = sizeof(vf), last = bytes - size;
+    for (; rows > 0; rows--, to += to_pitch, from += from_pitch) {
+        i64 i = 0;
+        for (; i + 3 * size < last; i += 4 * size) convert_four(to + i, F32, from + i, F32);
+        ROLLED for (; i < last; i += size) store(to + i, load(from + i));
+        store(to + last, load(from + last));
+    }
+}
+
 // The out-of-line functions take grids by address. Copying a struct that was just written field by
 // field stalls the processor, as wide loads cannot be served from several narrow stores.
 static void copy_rows(const Grid *to, const Grid *from, i64 rows, i64 cols) {
     const i64 width = width_of(to->dtype), step = from->col_stride;
     const int same = width == width_of(from->dtype), adjacent = to->col_stride == 1;
     const int in_order = (step >= -1 && step <= 1) || (from->row_stride == 1 && rows >= LANES);
-    const int as_bytes = same && adjacent && step == 1 && (width == 8 || cols * width >= 4096);
-    if (adjacent && in_order && cols >= LANES && width < 8 && !as_bytes)
+    if (same && adjacent && step == 1 && cols * width >= (i64)sizeof(vf))
+        return copy_byte_rows(to->at, to->row_stride * width, from->at, from->row_stride * width,
+                              rows, cols * width);
+    if (adjacent && in_order && cols >= LANES && width < 8)
         return copy_by_vectors(to, from, rows, cols);
     for (i64 row = 0; row < rows; row++) {
         const Line target = line_of(*to, row, cols), source = line_of(*from, row, cols);
-        if (as_bytes)
-            memmove(target.at, source.at, cols * width);
-        else if (same)
+        if (same)
             copy_elements(target.at, target.stride, source.at, step, cols, width);
         else
             convert_slowly(target, source);

@@ -6,6 +6,8 @@
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define UNROLL _Pragma("GCC unroll 16")
 #define UNROLLED(i, count) UNROLL for (int i = 0; (i) < (count); i++)
+#define ROLLED _Pragma("GCC unroll 1")
+#define CONVERT(x, type) __builtin_convertvector(x, type)
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));  // a comparison gives 0 or -1
@@ -18,16 +20,19 @@ typedef uint8_t vb __attribute__((vector_size(LANES)));
 #define LANES_REVERSED 15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0
 #define ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
 #elif LANES == 8
 #define LANE_NUMBERS 0, 1, 2, 3, 4, 5, 6, 7
 #define LANES_REVERSED 7, 6, 5, 4, 3, 2, 1, 0
 #define ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
 #define ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
+#define EVEN_LANES 0, 2, 4, 6, 8, 10, 12, 14
 #else
 #define LANE_NUMBERS 0, 1, 2, 3
 #define LANES_REVERSED 3, 2, 1, 0
 #define ZIP_LOW 0, 4, 1, 5
 #define ZIP_HIGH 2, 6, 3, 7
+#define EVEN_LANES 0, 2, 4, 6
 #endif
 
 #if defined(__clang__)
@@ -105,6 +110,8 @@ INLINE uint32_t lane_bits(vi mask) {
     return bits[0];
 #endif
 }
+
+INLINE int all_lanes(vi mask) { return lane_bits(mask) == (1u << LANES) - 1; }
 
 // For lanes without a NaN.
 INLINE float lane_greatest(vf x) {
@@ -296,7 +303,7 @@ INLINE void store_as(void *at, i64 dtype, vf x) {
 
 INLINE void copy_as(void *to, i64 to_stride, const void *from, i64 from_stride, i64 count,
                     const int width) {
-    for (i64 i = 0; i < count; i++) {
+    _Pragma("GCC unroll 4") for (i64 i = 0; i < count; i++) {
         const i64 t = i * to_stride, f = i * from_stride;
         if (width == 1) ((uint8_t *)to)[t] = ((const uint8_t *)from)[f];
         if (width == 2) ((uint16_t *)to)[t] = ((const uint16_t *)from)[f];

@@ -20,8 +20,8 @@ INLINE vf times_power_of_two(vf x, vf n) {
 #if defined(AVX512)
     return _mm512_scalef_ps(x, n);
 #else
-    vi whole = (vi)(n + 0x1.8p23f) - 0x4b400000, half = whole >> 1;
-    return x * (vf)((vu)(half + 127) << 23) * (vf)((vu)(whole - half + 127) << 23);
+    const vu biased = (vu)(n + (0x1.8p23f + 254)), half = biased >> 1;  // in the low bits
+    return x * (vf)(half << 23) * (vf)((biased - half) << 23);
 #endif
 }
 
@@ -72,17 +72,26 @@ INLINE vf vexpm1(vf x) {
     return pick(magnitude(x) < 0x1p-25f, x, 2.0f * (half * rest + (half - 0.5f)));
 }
 
-// The logarithm to the base 2, or else to the base e.
-INLINE vf logarithm(vf x, const int binary) {
-    vi tiny = x < 0x1p-126f;
+// The logarithm to the base 2 or 10, or to the base e for a `base` of 0, of x * 2^scale. `x` is
+// finite, above 0 and not subnormal.
+INLINE vf logarithm_in_range(vf x, vi scale, const int base) {
     // x = m * 2^e with m from sqrt(1/2) to sqrt(2), and log m = 2 atanh((m - 1) / (m + 1)).
-    vu shifted = (vu)pick(tiny, x * 0x1p24f, x) - 0x3f3504f3;
-    vf m = (vf)((shifted & 0x7fffff) + 0x3f3504f3);
-    vf e = __builtin_convertvector(((vi)shifted >> 23) - (tiny & 24), vf);
-    vf s = (m - 1.0f) / (m + 1.0f), u = s * s;
-    vf series = (((u * (2.0f / 9) + 2.0f / 7) * u + 2.0f / 5) * u + 2.0f / 3) * u * s + (s + s);
-    vf result =
-        binary ? e + series * 1.44269504f : e * 0.693359375f + (e * -2.12194440e-4f + series);
+    const vu shifted = (vu)x - 0x3f3504f3;
+    const vf m = (vf)((shifted & 0x7fffff) + 0x3f3504f3);
+    const vf e = __builtin_convertvector(((vi)shifted >> 23) + scale, vf);
+    const vf s = (m - 1.0f) / (m + 1.0f), u = s * s;
+    const vf sum = ((u * (2.0f / 9) + 2.0f / 7) * u + 2.0f / 5) * u + 2.0f / 3;
+    const vf series = sum * u * s + (s + s);
+    if (base == 2) return e + series * 1.44269504f;
+    if (base == 10) return e * 0.30078125f + (e * 2.48745664e-4f + series * 0.434294482f);
+    return e * 0.693359375f + (e * -2.12194440e-4f + series);
+}
+
+INLINE vf logarithm(vf x, const int base) {
+    if (LIKELY(all_lanes((vi)((vu)x + 0x800000) >= 0x1000000)))
+        return logarithm_in_range(x, (vi){0}, base);
+    const vi tiny = x < 0x1p-126f;
+    vf result = logarithm_in_range(pick(tiny, x * 0x1p24f, x), tiny & -24, base);
     result = pick(x < INFINITY, result, x);
     return pick(x < 0.0f, splat(NAN), pick(x == 0.0f, splat(-INFINITY), result));
 }
@@ -131,13 +140,23 @@ INLINE vf verf(vf x) {
 
 // Halves go to the even neighbour. From 2^23 on, every float is whole.
 INLINE vf vround(vf x) {
+#if defined(AVX2)
+    return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(NEON)
+    return vrndnq_f32(x);
+#else
     vf size = magnitude(x);
     return pick(size < 0x1p23f, with_sign((size + 0x1p23f) - 0x1p23f, x), x);
+#endif
 }
 
 INLINE vf vfloor(vf x) {
+#if defined(AVX2)
+    return _mm256_floor_ps(x);
+#else
     vf near = vround(x);
     return pick(near > x, near - 1.0f, near);
+#endif
 }
 
 // GELU's tanh form is x * sigmoid(2u), which cannot overflow.
@@ -156,7 +175,63 @@ INLINE vf gelu_tanh_slope(vf x) {
 
 INLINE vf normal_cdf(vf x) { return 0.5f + 0.5f * verf(x * 0.707106781f); }
 
+INLINE vf gelu_slope(vf x) { return normal_cdf(x) + x * 0.39894228f * vexp(-0.5f * x * x); }
+
 INLINE vf silu_slope(vf x) {
     vf s = vsigmoid(x);
     return s * (1.0f + x * (1.0f - s));
+}
+
+// a * b + c without rounding the product, whatever the compiler contracts.
+INLINE vf fused(vf a, vf b, vf c) {
+#if defined(AVX2)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(NEON)
+    return vfmaq_f32(c, a, b);
+#else
+    typedef double doubles __attribute__((vector_size(8 * LANES)));
+    return CONVERT(CONVERT(a, doubles) * CONVERT(b, doubles) + CONVERT(c, doubles), vf);
+#endif
+}
+
+enum { SINE, COSINE, TANGENT };
+
+// The C library's result in the lanes that are not `usual`.
+OUT_OF_LINE vf far_circular(vi usual, vf result, vf x, int which) {
+    for (int l = 0; l < LANES; l++)
+        if (!usual[l]) result[l] = (float)(which == SINE ? sin : which == COSINE ? cos : tan)(x[l]);
+    return result;
+}
+
+INLINE vf vcircular(vf x, const int which) {
+    // |x| = n * pi / 2 + r with |r| < 0.88, and pi / 2 in three parts.
+    const vf size = magnitude(x), shifted = size * 0.636619772f + 0x1.8p23f,
+             n = shifted - 0x1.8p23f;
+    vf r = fused(n, splat(-0x1.921fb6p0f), size);
+    r = fused(n, splat(0x1.ee59dap-50f), fused(n, splat(0x1.777a5cp-25f), r));
+    const vf u = r * r;
+    const vf odd = ((u * (1.0f / 362880) - 1.0f / 5040) * u + 1.0f / 120) * u - 1.0f / 6;
+    const vf even = ((u * (-1.0f / 3628800) + 1.0f / 40320) * u - 1.0f / 720) * u + 1.0f / 24;
+    const vf sine = odd * u * r + r, cosine = (even * u - 0.5f) * u + 1.0f;
+    const vu quarter = (vu)shifted + (which == COSINE);
+    const vi swapped = (vi)(quarter << 31) < 0, usual = ~(size > 1e6f);
+    vf result = pick(swapped, cosine, sine);
+    if (which == TANGENT) result /= pick(swapped, sine, cosine);
+    const vu sign = quarter << (which == TANGENT ? 31 : 30) ^ (which == COSINE ? (vu){0} : (vu)x);
+    result = (vf)((vu)result ^ (sign & 0x80000000));
+    return LIKELY(all_lanes(usual)) ? result : far_circular(usual, result, x, which);
+}
+
+OUT_OF_LINE vf far_remainder(vi usual, vf result, vf x, vf y) {
+    for (int l = 0; l < LANES; l++)
+        if (!usual[l]) result[l] = (float)fmod(x[l], y[l]);
+    return result;
+}
+
+// Exact, since the rounded ratio is at most one too large.
+INLINE vf vfmod(vf x, vf y) {
+    const vf a = magnitude(x), b = magnitude(y), ratio = a / b, rest = fused(-vfloor(ratio), b, a);
+    const vi usual = (ratio < 0x1p24f) & (b < INFINITY);
+    const vf result = with_sign(pick(rest < 0.0f, rest + b, rest), x);
+    return LIKELY(all_lanes(usual)) ? result : far_remainder(usual, result, x, y);
 }

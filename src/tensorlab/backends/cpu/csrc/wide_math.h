@@ -12,8 +12,6 @@ typedef float half_vf __attribute__((vector_size(2 * LANES), aligned(4)));
 typedef int32_t half_vi __attribute__((vector_size(2 * LANES), aligned(4)));
 typedef uint32_t half_vu __attribute__((vector_size(2 * LANES), aligned(4)));
 
-#define CONVERT(x, type) __builtin_convertvector(x, type)
-
 // gcc would widen these in two halves.
 #if defined(AVX2)
 INLINE vf64 floats_widened(half_vf x) { return _mm256_cvtps_pd(x); }
@@ -43,13 +41,21 @@ INLINE vf64 clamped64(vf64 x, double low, double high) {
 #define ROUNDER 0x1.8p52
 
 INLINE vf64 round64(vf64 x) {
+#if defined(AVX2)
+    return _mm256_round_pd(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
     const vf64 size = magnitude64(x);
     return PICK64(size < 0x1p52, with_sign64((size + 0x1p52) - 0x1p52, x), x);
+#endif
 }
 
 INLINE vf64 floor64(vf64 x) {
+#if defined(AVX2)
+    return _mm256_floor_pd(x);
+#else
     const vf64 near = round64(x);
     return PICK64(near > x, near - 1.0, near);
+#endif
 }
 
 INLINE vf64 trunc64(vf64 x) { return with_sign64(floor64(magnitude64(x)), x); }
@@ -59,15 +65,6 @@ INLINE vf64 longs_as_doubles(vi64 x) {
     const vf64 high = (vf64)((vu64)x >> 32 ^ 0x4530000080000000),
                low = (vf64)((x & 0xffffffff) | 0x4330000000000000);
     return (high - (0x1p84 + 0x1p63 + 0x1p52)) + low;
-}
-
-// As C's a / b. Doubles give the exact quotient of small integers, and in all lanes at once.
-INLINE vi64 long_quotient(vi64 a, vi64 b) {
-    const uint64_t reach = UINT64_C(1) << 50;
-    if (lane_bits((vi)((((vu64)a + reach) | ((vu64)b + reach)) >> 51 != 0))) return a / b;
-    const vi64 zero = (vi64)splat64(ROUNDER);
-    const vf64 ratio = ((vf64)(a + zero) - ROUNDER) / ((vf64)(b + zero) - ROUNDER);
-    return (vi64)(trunc64(ratio) + ROUNDER) - zero;
 }
 
 INLINE vf64 sqrt64(vf64 x) {
@@ -163,9 +160,9 @@ INLINE vf64 log_in_range(vf64 x, const int terms) {
     return e * LN2_HIGH + (e * LN2_LOW + (f - s * (f - sum * u)));  // 2s = f - sf
 }
 
-INLINE vf64 log64(vf64 x, const int full) {
+INLINE vf64 log64(vf64 x) {
     const vi64 odd = ~(vi64)((x >= 0x1p-1022) & (x < INFINITY));
-    const vf64 usual = log_in_range(x, full ? 10 : 5);
+    const vf64 usual = log_in_range(x, 10);
     return LIKELY(!lane_bits((vi)odd)) ? usual : from_library(log, odd, usual, x);
 }
 
@@ -173,17 +170,14 @@ INLINE vf64 log64(vf64 x, const int full) {
 INLINE vf64 log1p_64(vf64 x) {
     const vf64 u = 1.0 + x,
                lost = PICK64((u > 0.0) & (u < INFINITY), (x - (u - 1.0)) / u, splat64(0));
-    return PICK64(magnitude64(x) < 0x1p-54, x, log64(u, 1) + lost);
+    return PICK64(magnitude64(x) < 0x1p-54, x, log64(u) + lost);
 }
 
-enum { SINE, COSINE, TANGENT };
-
-INLINE vf64 circular(vf64 x, const int which, const int full) {
+INLINE vf64 circular(vf64 x, const int which) {
     // x = n * pi / 2 + r. The first two parts of pi / 2 have 33 bits, and n has at most 20.
     const vf64 shifted = x * 0.6366197723675814 + ROUNDER, n = shifted - ROUNDER;
     const vf64 r = ((x - n * 0x1.921fb544p0) - n * 0x1.0b4611a6p-34) - n * 0x1.3198a2e037073p-69;
-    const vf64 u = -(r * r), sine = r * taylor(u, 1, 2, full ? 9 : 5),
-               cosine = taylor(u, 0, 2, full ? 9 : 6);
+    const vf64 u = -(r * r), sine = r * taylor(u, 1, 2, 9), cosine = taylor(u, 0, 2, 9);
     const vu64 quarter = (vu64)shifted + (which == COSINE);
     const vi64 swapped = -(vi64)(quarter & 1), odd = (vi64)(magnitude64(x) > 1e6);
     vf64 usual = PICK64(swapped, cosine, sine);
@@ -195,8 +189,7 @@ INLINE vf64 circular(vf64 x, const int which, const int full) {
     return from_library(which == SINE ? sin : which == COSINE ? cos : tan, odd, usual, x);
 }
 
-// The next two take floats, whose powers and remainders doubles have the digits for.
-
+// Of floats, whose powers doubles have the digits for.
 INLINE vf64 float_power(vf64 x, vf64 y) {
     const vf64 size = magnitude64(x), reach = magnitude64(y);
     const vf64 logarithm = PICK64(size == 0.0, splat64(-1e300), log_in_range(size, 5));
@@ -210,12 +203,4 @@ INLINE vf64 float_power(vf64 x, vf64 y) {
     const vf64 sign = (vf64)((vi64)x & whole & (vi64)((vu64)shifted << 63));
     const vf64 result = PICK64((vi64)(x < 0.0) & ~whole, splat64(NAN), with_sign64(usual, sign));
     return lane_bits((vi)odd) ? pairs_from_library(pow, odd, result, x, y) : result;
-}
-
-INLINE vf64 float_remainder(vf64 x, vf64 y) {
-    const vf64 a = magnitude64(x), b = magnitude64(y), ratio = a / b;
-    const vi64 odd = ~(vi64)((ratio < 0x1p24) & (b < INFINITY));
-    const vf64 near = (ratio + ROUNDER) - ROUNDER, rest = a - near * b;
-    const vf64 usual = with_sign64(PICK64(rest < 0.0, rest + b, rest), x);
-    return LIKELY(!lane_bits((vi)odd)) ? usual : pairs_from_library(fmod, odd, usual, x, y);
 }

@@ -1,4 +1,4 @@
-"""Assembles an expression graph into the instructions of elementwise.c."""
+"""Assembles an expression graph into the program that interpreter.c runs."""
 
 from __future__ import annotations
 
@@ -10,34 +10,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorlab.backends.cpu import _kernels
 from tensorlab.backends.cpu.native import ALL_CODES, CODES, PLANNERS, Target, parts_of
+from tensorlab.backends.cpu.planning.instructions import LEAVES, move, selected
 from tensorlab.backends.cpu.structs import Struct, fill, padded
 from tensorlab.core import dtypes
-from tensorlab.core.composites import EXPANSIONS
 from tensorlab.core.dtypes import DType
-from tensorlab.core.expr import Expr
 from tensorlab.core.layout import Shape, collapse
-from tensorlab.core.program import Program, Step, lower, rewrite
+from tensorlab.core.program import Program, Step
 from tensorlab.runtime.contract.kernels import Kernel, Launch, Request
 
 BLOCK = 512
 _MAX_AXES = 8
 _MAX_ARGS = 6
 _MAX_REGISTERS = 128
-_OPCODES = {name: code for code, name in enumerate(_kernels.instructions.split())}
-_SUFFIXES = {
-    dtypes.float32: "f",
-    dtypes.int32: "i",
-    dtypes.uint32: "u",
-    dtypes.bool_: "i",
-    dtypes.float64: "d",
-    dtypes.int64: "l",
-}
 _CODES = ALL_CODES | CODES  # a register does not tell uint32 from int32
-_COPY_BLOCK = 8192
+_HELD = {1: CODES[dtypes.uint8], 4: CODES[dtypes.float32], 8: _CODES[dtypes.int64]}  # by width
+_LONGEST_BLOCK = 8192
+_BLOCK_BYTES = 16 << 10  # of all registers: half of a first-level cache
+_LONG_ROW = 256  # enough to pay for a block of its own
 _TILE = 32  # the side of a transposing block: whole cache lines in both directions
-_LEAVES = ("input", "const", "scalar", "index")
 
 
 class Operand(NamedTuple):
@@ -46,37 +37,10 @@ class Operand(NamedTuple):
     strides: Shape
 
 
-def _is_wide(step: Step) -> bool:
-    return step.dtype.itemsize == 8
-
-
-def _opcode(step: Step, steps: Sequence[Step]) -> int:
-    source, name = steps[step.args[-1]].dtype, step.op
-    if name == "narrow":
-        name = f"to_{step.value.name}"
-    elif name == "cast":
-        name = "to_float" if step.dtype == dtypes.float32 else f"to_{step.dtype.name}"
-        if step.dtype in (dtypes.int32, dtypes.uint32) and source not in dtypes.FLOATS:
-            name = "to_word" if source == dtypes.int64 else "move"
-    elif name == "not" and source == dtypes.bool_:
-        name = "invert_bool"
-    typed = f"{name}_{_SUFFIXES[source]}"
-    return _OPCODES[typed if typed in _OPCODES else name + ("_q" if source.itemsize == 8 else "_w")]
-
-
-def _selected(node: Expr) -> Expr:
-    """`node` in terms of the instructions that there are."""
-    if node.op in EXPANSIONS and node.dtype == dtypes.float64:
-        return lower([node], keep=())[0]
-    if node.op == "where" and node.dtype.itemsize <= 4:
-        test, *choices = node.args
-        if test.op in ("lt", "le", "eq") and test.args[0].dtype == dtypes.float32:
-            return Expr(f"where_{test.op}", node.dtype, (*test.args, *choices))
-    return node
-
-
-def _constant(step: Step, register: int, long_scalars: Sequence[int], scalars: int) -> Struct:
-    place = functools.partial(fill, "Constant", reg=register, dtype=_CODES[step.dtype])
+def _constant(
+    step: Step, register: int, width: int, long_scalars: Sequence[int], scalars: int
+) -> Struct:
+    place = functools.partial(fill, "Constant", reg=register, width=width, dtype=_CODES[step.dtype])
     if step.op == "scalar":
         high = scalars + long_scalars.index(step.value) if step.dtype == dtypes.int64 else -1
         return place(scalar=step.value, high=high, value=0)
@@ -101,15 +65,16 @@ def _in_words(run: Callable[[Launch], None], longs: list[int], count: int, launc
     run(Launch(launch.kernel, launch.buffers, launch.offsets, scalars))
 
 
-def _instruction(opcode: int, register: int, args: Sequence[int]) -> Struct:
-    return fill("Instruction", op=opcode, reg=register, arg=padded(args, _MAX_ARGS))
+def _instruction(opcode: int, register: int, args: Sequence[int], output: int) -> Struct:
+    return fill("Instruction", op=opcode, reg=register, arg=padded(args, _MAX_ARGS), output=output)
 
 
-def _operand(operand: Operand, register: int) -> Struct:
+def _operand(operand: Operand, register: int, width: int) -> Struct:
     return fill(
         "Operand",
         dtype=_CODES[operand.dtype],
         reg=register,
+        held=_HELD[width],
         position=operand.position,
         stride=padded(operand.strides, _MAX_AXES),
     )
@@ -119,74 +84,82 @@ def assemble(
     program: Program, inputs: Sequence[Operand], outputs: Sequence[Operand]
 ) -> Struct | None:
     """`_assembled` for the epilogue of another kernel, which takes no 64-bit or short integers."""
-    if any(map(_is_wide, program.steps)) or any(x.dtype not in CODES for x in (*inputs, *outputs)):
+    wide = any(step.dtype.itemsize == 8 for step in program.steps)
+    if wide or any(x.dtype not in CODES for x in (*inputs, *outputs)):
         return None
-    return _assembled(program, inputs, outputs)
+    assembled = _assembled(program, inputs, outputs, BLOCK)
+    return assembled and assembled.struct
+
+
+class _Assembled(NamedTuple):
+    struct: Struct
+    block: int  # the elements that a register holds
 
 
 def _assembled(
-    program: Program, inputs: Sequence[Operand], outputs: Sequence[Operand]
-) -> Struct | None:
+    program: Program, inputs: Sequence[Operand], outputs: Sequence[Operand], longest: int
+) -> _Assembled | None:
     """The Program struct for these operands, or None if it needs too many registers.
 
     Unused inputs are left out, except the first.
     """
     scalars = _scalars(program)
-    program = Program(program.name, rewrite(program.graph(), _selected), program.stored)
-    steps, count = list(program.steps), 0
+    program, opcodes, widths = selected(program, tuple(x.dtype for x in inputs))
+    steps, last_uses = program.steps, program.last_uses()
+    count = held = 0  # registers, and the bytes that one element takes in them all
 
-    def new_register(step: Step) -> int:
-        nonlocal count
-        first, count = count, count + 1 + _is_wide(step)
+    def new_register(width: int) -> int:
+        nonlocal count, held
+        first, count, held = count, count + 1 + (width == 8), held + width
         return first
 
     # Leaves keep their registers; the others are used again once they are dead.
-    leaves = [position for position, step in enumerate(steps) if step.op in _LEAVES]
-    register = {position: new_register(steps[position]) for position in leaves}
-    last_uses = program.last_uses()
-    free: dict[bool, list[int]] = {False: [], True: []}  # by `_is_wide`
+    leaves = [position for position, step in enumerate(steps) if step.op in LEAVES]
+    register = {position: new_register(widths[position]) for position in leaves}
+    loaded = {steps[p].value: (register[p], widths[p]) for p in leaves if steps[p].op == "input"}
+    if inputs and inputs[0].position < 0 and 0 not in loaded:
+        loaded[0] = new_register(4), 4
+    stored_by = {position: len(loaded) + i for i, position in enumerate(program.outputs)}
+    free: dict[int, list[int]] = {width: [] for width in _HELD}
     code: list[Struct] = []
-    results = list(program.outputs)
-    if len(outputs) > 1:  # an input that is passed on must be read before any output is written
-        for index, position in enumerate(results):
-            if steps[position].op == "input":
-                results[index] = -1 - index
-                copy = register[-1 - index] = new_register(steps[position])
-                move = _OPCODES["move_q" if _is_wide(steps[position]) else "move_w"]
-                code.append(_instruction(move, copy, [register[position]]))
-    for position, step in enumerate(steps):
-        if step.op in _LEAVES:
+    copies: dict[int, int] = {}
+    for p in stored_by if len(outputs) > 1 else ():
+        if steps[p].op == "input":  # it must be read before any output is written
+            copies[p] = new_register(widths[p])
+            code.append(_instruction(move(widths[p]), copies[p], [register[p]], stored_by[p]))
+    for p, step in enumerate(steps):
+        if step.op in LEAVES:
             continue
         for arg in sorted(set(step.args)):
-            if last_uses[arg] == position and steps[arg].op not in _LEAVES:
-                free[_is_wide(steps[arg])].append(register[arg])
-        spare = free[_is_wide(step)]
-        register[position] = spare.pop() if spare else new_register(step)
+            if last_uses[arg] == p and steps[arg].op not in LEAVES:
+                free[widths[arg]].append(register[arg])
+        register[p] = free[widths[p]].pop() if free[widths[p]] else new_register(widths[p])
         args = [register[arg] for arg in step.args]
-        code.append(_instruction(_opcode(step, steps), register[position], args))
+        code.append(_instruction(opcodes[p], register[p], args, stored_by.get(p, -1)))
 
-    loaded = {steps[p].value: register[p] for p in leaves if steps[p].op == "input"}
-    if inputs and inputs[0].position < 0 and 0 not in loaded:
-        loaded[0], count = count, count + 1
-    placed = [(inputs[i], loaded[i]) for i in sorted(loaded)]
-    placed += [(operand, register[p]) for operand, p in zip(outputs, results, strict=True)]
+    placed = [_operand(inputs[i], *loaded[i]) for i in sorted(loaded)]
+    for operand, p in zip(outputs, program.outputs, strict=True):
+        placed.append(_operand(operand, copies.get(p, register[p]), widths[p]))
     if max(count, len(placed)) > _MAX_REGISTERS:
         return None
     constants = [
-        _constant(steps[p], register[p], *scalars)
+        _constant(steps[p], register[p], widths[p], *scalars)
         for p in leaves
         if steps[p].op in ("const", "scalar")
     ]
-    return fill(
+    block = min(max(_BLOCK_BYTES // held // BLOCK, 1) * BLOCK, longest)
+    struct = fill(
         "Program",
         registers=count,
+        register_bytes=block * (1 if held == count else 4),
         index_reg=next((register[p] for p in leaves if steps[p].op == "index"), -1),
         inputs=len(loaded),
         outputs=len(outputs),
         constants=len(constants),
         instructions=len(code),
-        operand=[_operand(operand, number) for operand, number in placed],
-    ).followed_by(constants + code)
+        operand=placed,
+    )
+    return _Assembled(struct.followed_by(constants + code), block)
 
 
 def _walk(request: Request) -> tuple[Shape, list[Shape], bool]:
@@ -222,15 +195,22 @@ def plan(target: Target, request: Request) -> Kernel | None:
         return None
     operands = [Operand(x.dtype, i, strides[i]) for i, x in enumerate(layouts)]
     count = len(request.inputs)
-    assembled = _assembled(request.attrs, operands[:count], operands[count:])
+    assembled = _assembled(request.attrs, operands[:count], operands[count:], _LONGEST_BLOCK)
     if assembled is None:
         return None
     # `copy_block` converts between a short type and a word, or copies within one type.
     types = {x.dtype for x in layouts}
     copies = _only_copies(request) and (len(types) == 1 or any(x.itemsize >= 4 for x in types))
-    block, (rows, cols) = _COPY_BLOCK if copies else BLOCK, shape[-2:]
+    rows, cols = shape[-2:]
+    block = _LONGEST_BLOCK if copies else assembled.block
     block_cols = min(cols, max(_TILE, block // rows) if across else block)
     block_rows = min(rows, block // block_cols)
+    # Operands are used where they lie in a block of whole vectors, if they have no gaps in it.
+    whole = target.isa.lanes // math.gcd(block_cols, target.isa.lanes)
+    if whole == 1 and block_cols >= _LONG_ROW and not (copies or across):
+        block_rows = 1
+    elif whole < block_rows < rows:
+        block_rows -= block_rows % whole
     blocks = math.prod(shape[:-2]) * parts_of(rows, block_rows) * parts_of(cols, block_cols)
     weight = sum(1 + (x.dtype.itemsize == 8) for x in layouts) + len(request.attrs.steps) // 2
     struct = fill(
@@ -242,7 +222,7 @@ def plan(target: Target, request: Request) -> Kernel | None:
         blocks=blocks,
         task_blocks=target.share(blocks, block_rows * block_cols * max(weight, 3) // 4),
         only_copies=copies,
-        program=assembled,
+        program=assembled.struct,
     )
     kernel = target.kernel("elementwise", request, struct)
     longs, scalars = _scalars(request.attrs)
