@@ -94,6 +94,10 @@ def test_hidden_waits_get_advice_at_their_lines(tour):
         ("graph", "a CUDA graph cannot"),
         ("extension", "a CUDA extension cannot"),
         ("triton", "a Triton kernel cannot"),
+        ("sparse_gradient", "no `sparse=True`"),
+        ("sparse", "no sparse tensors"),
+        ("quantized", "no quantized tensors"),
+        ("nested", "no nested tensors"),
     ],
 )
 def test_what_needs_a_real_card_is_named(tour, name, words):
@@ -103,6 +107,10 @@ def test_what_needs_a_real_card_is_named(tour, name, words):
 def test_the_rarer_calls_of_cuda_scripts_work(tour):
     printed = ["tensor([0, 1], device='cuda:0')", "torch.cuda.LongTensor"]
     assert tour["habits"] == [*printed, 7, [True, True, True, False], True]
+
+
+def test_torch_event_and_torch_stream_take_cuda(tour):
+    assert tour["events_of_any_device"] is True
 
 
 def test_a_scaler_grows_and_its_wait_gets_its_own_remedy(tour):

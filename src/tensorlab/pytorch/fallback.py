@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from tensorlab.aten import bridge, private
 from tensorlab.backends.registry import get_backend, use_backend
-from tensorlab.pytorch.device import DEVICE, fallbacks, registered
+from tensorlab.core.errors import UnsupportedError
+from tensorlab.pytorch.device import DEVICE, fallbacks, kernel, registered
 from tensorlab.pytorch.lines import charged
 from tensorlab.runtime.interface import runtime_of
 
@@ -109,3 +110,27 @@ def _fallback_for(op: Any) -> Any:
 
 
 fallbacks.fallback(lambda op, *args, **kwargs: _fallback_for(op)(*args, **kwargs), "PrivateUse1")
+
+
+def _refuse(kind: str, *args: Any, **kwargs: Any) -> NoReturn:
+    advice = "Use dense tensors" + " and no `sparse=True` in embeddings" * (kind == "sparse")
+    raise UnsupportedError(f"tensorlab's device has no {kind} tensors. {advice}")
+
+
+_KEYS = {
+    "Sparse": "sparse",
+    "SparseCsr": "sparse",
+    "NestedTensor": "nested",
+    "Quantized": "quantized",
+}
+for _key, _kind in _KEYS.items():
+    fallbacks.fallback(functools.partial(_refuse, _kind), f"{_key}PrivateUse1")
+
+_MAKERS = {
+    "sparse": [f"_to_sparse{layout}" for layout in ("", "_csr", "_csc", "_bsr", "_bsc")],
+    "quantized": [f"quantize_per_{part}" for part in ("tensor", "tensor_dynamic", "channel")],
+}
+#: These take a dense tensor, so they do not reach the fallbacks above.
+REFUSED = {op: kind for kind in _MAKERS for x in _MAKERS[kind] for op in bridge.overloads(x)}
+for _op, _kind in REFUSED.items():
+    kernel(_op)(functools.partial(_refuse, _kind))

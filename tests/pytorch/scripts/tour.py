@@ -189,6 +189,36 @@ def events():
 
 
 @case
+def events_of_any_device():
+    start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    with torch.Stream("cuda") as stream:
+        start.record(stream)
+        rand(9).mul_(2)
+        end.record(torch.accelerator.current_stream())
+    return start.elapsed_time(end) > 0
+
+
+@case
+def sparse_gradient():
+    torch.nn.Embedding(3, 2, sparse=True).cuda()(torch.tensor([1]).cuda()).sum().backward()
+
+
+@case
+def sparse():
+    rand(2).to_sparse()
+
+
+@case
+def quantized():
+    torch.quantize_per_tensor(rand(2), 0.1, 0, torch.qint8)
+
+
+@case
+def nested():
+    torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], device="cuda").relu()
+
+
+@case
 def wider_product():
     x = torch.full((1, 2), 256.0, dtype=torch.float16, device="cuda")
     y = torch.mm(x, x.T, out_dtype=torch.float32)

@@ -102,6 +102,13 @@ class Event(Stream):
         return (end_event._time - self._time) * 1e3
 
 
+class AnyEvent(Event):
+    """`torch.Event`, which takes a device first."""
+
+    def __init__(self, device: Any = None, *, enable_timing: bool = False, **options: Any) -> None:
+        super().__init__(enable_timing)
+
+
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
@@ -127,6 +134,8 @@ def report(backend: Backend, pool: CachingPool | None) -> None:
         Stream=Stream,
         **dict.fromkeys(("stream", "current_stream", "default_stream"), Stream),
     )
+    vars(torch).update(Event=AnyEvent, Stream=Stream)
+    vars(torch.accelerator).update(current_stream=Stream, set_stream=_nothing)
     for part, functions in ((torch.cuda.random, shared), (torch.cuda.memory, memory)):
         vars(part).update({name: x for name, x in functions.items() if hasattr(part, name)})
     torch.cuda.device.__enter__ = torch.cuda.device.__exit__ = lambda *_: False

@@ -153,6 +153,7 @@ def translate(*, lighten: bool) -> None:
         kind.__init__ = _renaming(kind.__init__)
     for name in ("get_autocast_dtype", "set_autocast_dtype", "set_autocast_enabled"):
         setattr(torch, name, _renaming(getattr(torch, name)))
+    torch.nested.nested_tensor = _renaming(torch.nested.nested_tensor)
     is_enabled = _renaming(torch.is_autocast_enabled)
     torch.is_autocast_enabled = lambda device_type="cuda": is_enabled(device_type)
     torch.get_autocast_gpu_dtype = functools.partial(torch.get_autocast_dtype, "cuda")

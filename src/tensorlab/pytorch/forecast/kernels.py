@@ -15,6 +15,7 @@ from tensorlab.aten.decompositions import DIFFERENTIATED
 from tensorlab.backends.dry_run.backend import DryRunBackend
 from tensorlab.backends.dry_run.shadows import REACH, Certainty
 from tensorlab.pytorch.device import DEVICE
+from tensorlab.pytorch.fallback import REFUSED
 from tensorlab.pytorch.forecast import prices, recurrent, values, weights
 from tensorlab.pytorch.forecast.allocator import CachingPool
 from tensorlab.pytorch.forecast.plans import (
@@ -77,7 +78,7 @@ class Kernels:
         library = torch.library.Library("aten", "IMPL")
         _libraries.append(library)
         with warnings.catch_warnings(action="ignore"):  # of each kernel that is replaced
-            for op in {*_launching_ops(), *special}:
+            for op in {*_launching_ops(), *special} - {*REFUSED}:
                 name = _SHOWN_AS.get(private.name_of(op), private.name_of(op))
                 kernel = charged(name, special.get(op) or self._lazily(op))
                 library.impl(op, kernel, "PrivateUse1", allow_override=True)
