@@ -8,6 +8,7 @@ from support import BACKENDS, open_backend, require
 
 import tensorlab as tl
 from tensorlab.backends import registry
+from tensorlab.runtime.observers import live_runtimes
 
 # Tests name their devices, so the result must not depend on the user's settings or GPU.
 os.environ["TENSORLAB_BACKEND"] = "cpu"
@@ -34,6 +35,14 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _seeded():
     tl.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_replays():
+    """Whether a call is recorded or replayed must not depend on the tests before it."""
+    for runtime in live_runtimes():
+        runtime.replays.clear()
+        runtime.sightings.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import operator
 import traceback
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from tensorlab.core import dtypes
@@ -25,12 +25,20 @@ from tensorlab.engine.table import table
 from tensorlab.engine.tensor import Tensor, check_like, check_tensor, empty
 from tensorlab.runtime.memory import Buffer
 
+#: The modes of a pass, by `create_graph`.
+_MODES = [changed(grad_enabled=value, autocast=None, node=None) for value in (False, True)]
+_order = operator.attrgetter("order")
+
 
 def backward(root: Tensor, gradient: Tensor | None, retain_graph: bool) -> None:
-    with _walking(create_graph=False):
-        walk = _Pass("backward", retain_graph)
-        walk.run([root], [gradient])
-        walk.deliver()
+    try:
+        with _MODES[False]:
+            walk = _Pass("backward", retain_graph)
+            walk.run([root], [gradient])
+            walk.deliver()
+    except OutOfMemoryError as error:
+        _release(error)
+        raise
 
 
 @labelled
@@ -66,31 +74,36 @@ def grad(
     for position, x in enumerate(wanted):
         if not x._tracked:
             raise AutogradError(f"grad: input {position} does not require a gradient")
-    with _walking(bool(create_graph)):
-        walk = _Pass("grad", create_graph if retain_graph is None else retain_graph, wanted)
-        walk.run(roots, given)
-        return tuple(walk.gradient_of(x) for x in wanted)
-
-
-def _tensors(name: str, value: Any) -> list[Tensor]:
-    items = [value] if isinstance(value, Tensor) or not isinstance(value, Iterable) else list(value)
-    if not items:
-        raise DTypeError(f"grad: {name} must hold at least one Tensor")
-    return [check_tensor("grad", f"each of the {name}", x) for x in items]
-
-
-@contextmanager
-def _walking(create_graph: bool) -> Iterator[None]:
     try:
-        with changed(grad_enabled=create_graph, autocast=None, node=None):
-            yield
+        with _MODES[bool(create_graph)]:
+            walk = _Pass("grad", create_graph if retain_graph is None else retain_graph, wanted)
+            walk.run(roots, given)
+            return tuple(map(walk.gradient_of, wanted))
     except OutOfMemoryError as error:
-        traceback.clear_frames(error.__traceback__)  # they hold the gradients made so far
+        _release(error)
         raise
 
 
-def _key(edge: Edge) -> Edge:
-    return edge._itself() if isinstance(edge, Tensor) else edge
+def _tensors(name: str, value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    items = list(value) if isinstance(value, (list, tuple, Iterable)) else [value]
+    if not items:
+        raise DTypeError(f"grad: {name} must hold at least one Tensor")
+    for x in items:
+        if not isinstance(x, Tensor):
+            check_tensor("grad", f"each of the {name}", x)
+    return items
+
+
+def _release(error: OutOfMemoryError) -> None:
+    traceback.clear_frames(error.__traceback__)  # they hold the gradients made so far
+
+
+def _key(x: Tensor) -> Edge:
+    """The edge of `x`, with the user's own leaf in place of a stand-in."""
+    edge = edge_of(x)
+    return edge if isinstance(edge, tuple) else edge._itself()
 
 
 def _layout(edge: Edge) -> Layout:
@@ -111,22 +124,23 @@ class _Pass:
         self._leaves: dict[Tensor, Tensor] = {}  # each, and it or the stand-in that was reached
         self._own: set[int] = set()  # the ids of the sums that nothing else has seen
         self._shared: set[Buffer] = set()  # memory that a user can reach
-        self._wanted = [_key(edge_of(x)) for x in wanted]
+        self._wanted = [*map(_key, wanted)]
         self._targets = set(self._wanted)
-        self._useful: set[Node] | None = None  # with targets, the nodes that lead to one
+        # With targets, the nodes that lead to one, and which of their edges do.
+        self._useful: dict[Node, list[bool]] | None = None
+        self._has_computed_targets = False
         self._scale: Tensor | None = None  # of all gradients, from the first float16 one on
         self._handover: Handover | None = None
 
     def run(self, roots: Sequence[Tensor], gradients: Sequence[Any]) -> None:
-        for root, gradient in zip(roots, gradients, strict=True):
-            self._check_root(root, gradient)
-        edges = [edge_of(root) for root in roots]
+        edges = [*map(self._checked_edge, roots, gradients)]
         if self._targets:
             self._find_useful(edges)
         else:
             self._handover = handover(edges)
-        for root, edge, gradient in zip(roots, edges, gradients, strict=True):
-            seed = table.ones_like(root) if gradient is None else gradient
+        for position, edge in enumerate(edges):
+            gradient = gradients[position]
+            seed = table.ones_like(roots[position]) if gradient is None else gradient
             self._shared.add(seed._buffer)
             if self._is_needed(edge):
                 self._send(edge, seed if self._create_graph else seed.detach())
@@ -198,7 +212,7 @@ class _Pass:
         true = loss_scale.unscaled(gradient, self._scale)
         return loss_scale.rescaled(hooks.run(true), true, gradient, self._scale)
 
-    def _check_root(self, root: Tensor, gradient: Any) -> None:
+    def _checked_edge(self, root: Tensor, gradient: Any) -> Edge:
         if not root._tracked:
             raise AutogradError(
                 f"{self._op}: this tensor depends on nothing that requires a gradient, "
@@ -206,37 +220,45 @@ class _Pass:
             )
         if gradient is not None:
             check_like(self._op, gradient, root)
-        elif root.size != 1:
+        elif root._layout.size != 1:
             raise AutogradError(
                 f"{self._op}: a tensor of shape {root.shape} needs a `gradient`; or reduce it first"
             )
+        return edge_of(root)
 
     def _find_useful(self, roots: Sequence[Edge]) -> None:
-        oldest = min(-1 if isinstance(edge, Tensor) else edge[0].order for edge in self._targets)
+        ages = [edge[0].order if isinstance(edge, tuple) else -1 for edge in self._wanted]
+        oldest, self._has_computed_targets = min(ages), max(ages) >= 0
         reached: set[Edge] = set()
         nodes: set[Node] = set()
-        waiting: list[Edge | None] = list(roots)
+        waiting: list[Edge | None] = [*roots]
         while waiting:
-            if (edge := waiting.pop()) is not None:
-                reached.add(_key(edge))
-                if not isinstance(edge, Tensor) and edge[0].order > oldest and edge[0] not in nodes:
-                    nodes.add(edge[0])
-                    waiting += edge[0].edges
-        self._useful = set()
-        for node in sorted(nodes, key=lambda node: node.order):
-            self._check_age(node)
+            if isinstance(edge := waiting.pop(), tuple):
+                reached.add(edge)
+                if (node := edge[0]).order > oldest and node not in nodes:
+                    nodes.add(node)
+                    waiting += node.edges
+            elif edge is not None:
+                reached.add(edge._itself())
+        self._useful, is_whole = {}, True
+        for node in sorted(nodes, key=_order):
+            if self._capture is not None:
+                self._check_age(node)
+            needs = [*map(self._is_needed, node.edges)]
             # A node that has been freed no longer says where it led, so it has to raise.
-            if node.saved is None or any(map(self._is_needed, node.edges)):
-                self._useful.add(node)
-        if all(node.saved is not None for node in nodes):
-            for position, edge in enumerate(self._wanted):
-                if edge not in reached:
-                    raise AutogradError(f"grad: the outputs do not depend on input {position}")
+            is_whole &= node.saved is not None
+            if True in needs or node.saved is None:
+                self._useful[node] = needs
+        if is_whole and not reached >= self._targets:
+            position = [edge in reached for edge in self._wanted].index(False)
+            raise AutogradError(f"grad: the outputs do not depend on input {position}")
 
     def _is_needed(self, edge: Edge | None) -> bool:
         if edge is None or self._useful is None:
             return edge is not None
-        return _key(edge) in self._targets or (isinstance(edge, tuple) and edge[0] in self._useful)
+        if isinstance(edge, tuple):
+            return edge[0] in self._useful or edge in self._targets
+        return edge._itself() in self._targets
 
     def _check_age(self, node: Node) -> None:
         if self._capture is not None and node.order < self._capture.first_node:
@@ -252,12 +274,12 @@ class _Pass:
             self._own.difference_update(map(id, gradients))
         if self._capture is not None:
             self._check_age(node)
-        if node.hooks or self._targets:
+        if node.hooks or self._has_computed_targets:
             is_own &= not self._show(node, gradients)
         if self._useful is None:
             needs = [edge is not None for edge in edges]
         elif node in self._useful:
-            needs = [self._is_needed(edge) for edge in edges]
+            needs = self._useful[node]
         else:
             return
         if saved is None:
@@ -265,8 +287,8 @@ class _Pass:
                 f"{self._op}: the values that {node.name} saved were freed by an earlier backward; "
                 "compute the result again, or pass retain_graph=True the first time"
             )
-        for x, version in zip(saved, node.versions, strict=True):
-            if x is not None and x._buffer.version != version:
+        for position, x in enumerate(saved):
+            if x is not None and x._buffer.version != node.versions[position]:
                 raise AutogradError(
                     f"{self._op}: a {x.dtype.name} {x.shape} value that {node.name} needs was "
                     "written after it was used; write to a copy, or write after backward"
@@ -307,7 +329,7 @@ class _Pass:
         return is_seen
 
     def _send(self, edge: Edge, gradient: Tensor | Part, is_own: bool = False) -> None:
-        if isinstance(edge, Tensor):
+        if not isinstance(edge, tuple):
             leaf = edge._itself()
             if leaf is edge or leaf not in self._leaves:
                 self._leaves[leaf] = edge
@@ -351,7 +373,7 @@ class _Pass:
         return gradient
 
     def gradient_of(self, x: Tensor) -> Tensor:
-        found = self._found.get(_key(edge_of(x)))
+        found = self._found.get(_key(x))
         if found is None:
             return table.copy_into(empty(x.device, x.dtype, x.shape), 0)
         return self._private(found)

@@ -22,7 +22,7 @@ from tensorlab.engine.table import table
 from tensorlab.engine.tensor import Tensor, same_backend, view
 from tensorlab.runtime.backend import Backend
 from tensorlab.runtime.contract.kernels import Kernel, Launch, Request
-from tensorlab.runtime.interface import Runtime, runtime_of
+from tensorlab.runtime.interface import runtime_of
 from tensorlab.runtime.memory import Buffer
 from tensorlab.runtime.work import OpRequest, Work
 
@@ -255,45 +255,6 @@ def rerun(
 ) -> tuple[Tensor, ...] | None:
     """Call `op`, if that is the usual case. None if it is not, and nothing has been done."""
     return None
-
-
-class ViewedCall(NamedTuple):
-    """A call of an op on views of tensors, whose one new output the caller sees as `result`."""
-
-    key: tuple[Any, ...]  # of its plan
-    result: Layout
-
-    @staticmethod
-    def of(op: Op, inputs: Sequence[Any], attrs: Any, result: Layout, *out: Layout) -> ViewedCall:
-        """`inputs` has the layouts of the views, and `out` the output's if the op is given it."""
-        return ViewedCall((op, attrs, len(inputs), *inputs, *out), result)
-
-
-@shortcut
-def rerun_as(call: ViewedCall | None, /, *inputs: Tensor | None) -> Tensor | None:
-    """As `rerun`, without making the views. `call` must be for the layouts of `inputs`."""
-    return None
-
-
-@shortcut
-def rerun_untracked(
-    find: Callable[..., ViewedCall | None], inputs: tuple[Any, ...], /
-) -> Tensor | None:
-    """`rerun_as` of `find(*layouts)`, if each input is None or a tensor that is not recorded."""
-    return None
-
-
-@shortcut
-def submit(
-    runtime: Runtime,
-    kernel: Kernel,
-    buffers: tuple[Buffer | None, ...],
-    offsets: tuple[int, ...],
-    scalars: Sequence[Scalar],
-    /,
-) -> None:
-    """`runtime.submit` of a new launch."""
-    runtime.submit(Launch(kernel, buffers, offsets, scalars))
 
 
 def _is_fresh(x: Tensor, inputs: Operands) -> bool:

@@ -19,9 +19,10 @@ from tensorlab.core.labels import Role, profiled_as
 from tensorlab.core.layout import Layout, broadcast_shapes, dense
 from tensorlab.core.program import Program, ordered, rewrite
 from tensorlab.engine.autograd import record_all, tracking
-from tensorlab.engine.dispatch import Operands, ViewedCall, rerun_untracked
+from tensorlab.engine.dispatch import Operands
 from tensorlab.engine.live_numbers import LiveNumber
 from tensorlab.engine.memory_order import OrderKeeping
+from tensorlab.engine.replays import replay_or_call, unrecorded
 from tensorlab.engine.tensor import Tensor, check_tensor, empty
 from tensorlab.runtime.contract.kernels import Request
 from tensorlab.runtime.work import Work, program_flops, streamed
@@ -152,7 +153,7 @@ class Formula:
         self.__name__ = name or str(getattr(function, "__name__", "elementwise")).strip("_")
         self.function = function
         self._traces: dict[tuple[Any, ...], _Trace] = {}
-        self._call_on = functools.lru_cache(4096)(self._plain_call)
+        self._direct = self._called  # one object, which a cache finds by identity
 
     def __repr__(self) -> str:
         return f"<elementwise function {self.__name__}>"
@@ -166,20 +167,15 @@ class Formula:
 
     @profiled_as(Role.FORMULA)
     def __call__(self, *args: Any) -> Tensor:
-        result = rerun_untracked(self._call_on, args)
-        return self.typed(None, *self._adjusted(args)) if result is None else result
+        result: Tensor = replay_or_call(unrecorded, self._direct, args, None)
+        return result
+
+    def _called(self, *args: Any) -> Tensor:
+        return self.typed(None, *self._adjusted(args))
 
     def _adjusted(self, args: tuple[Any, ...]) -> Sequence[Any]:
         """A user's arguments as the function takes them. Only numbers may change."""
         return args
-
-    def _plain_call(self, *inputs: Layout | None) -> ViewedCall | None:
-        """What `typed(None, ...)` runs for tensors with these layouts, if they are good."""
-        layouts = [x for x in inputs if x is not None]
-        if not layouts or len(layouts) < len(inputs):
-            return None
-        program = self._traced((None, *[x.dtype for x in layouts])).program
-        return ViewedCall.of(ELEMENTWISE, layouts, program, _infer(program, *layouts)[0])
 
     @profiled_as(Role.FORMULA)
     def typed(self, dtype: DType | None, *args: Any) -> Tensor:

@@ -11,6 +11,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tensorlab.backends.numpy.backend import HostBlock
 from tensorlab.core.layout import Layout
 from tensorlab.engine.state import state
@@ -25,7 +27,7 @@ _in_c: dict[str, Any] = {}
 
 def connect(tensor: type) -> None:
     """Tell the C of the objects that it works on. It comes before any use of `shortcut`."""
-    classes = (tensor, Layout, Buffer, Lease, Pool, Runtime, Kernel, Launch, HostBlock)
+    classes = (tensor, Layout, Buffer, Lease, Pool, Runtime, Kernel, Launch, HostBlock, np.dtype)
     others = {"state": state, "attached": attached}
     with contextlib.suppress(ImportError):  # an install may lack the C kernels
         from tensorlab.backends.cpu._kernels import shortcuts

@@ -49,6 +49,8 @@ class _State(threading.local):
     recorded: list[Node] | None = None
     #: Gives each random op its draw, in place of the generator. It is told if that is for a mask.
     draw: Callable[[bool], Any] | None = None
+    #: Counts the uses of host state, such as the generator, which keep a call from being replayed.
+    host_reads = 0
 
 
 state = _State()

@@ -392,7 +392,7 @@ class Tensor:
     @property
     def T(self) -> Tensor:  # noqa: N802
         """A view with the axes reversed."""
-        return table.permute_dims(self, tuple(reversed(range(self.ndim))))
+        return table.permute_dims(self, tuple(range(len(self._layout.shape) - 1, -1, -1)))
 
     @property
     def mT(self) -> Tensor:  # noqa: N802
@@ -618,8 +618,8 @@ def check_float(op: str, name: str, value: Any) -> Tensor:
 
 def check_like(op: str, value: Any, like: Tensor) -> Tensor:
     """`value`, which must be a tensor with the shape and the backend of `like`."""
-    x = check_tensor(op, "the value", value)
-    if x.shape != like.shape:
+    x = value if isinstance(value, Tensor) else check_tensor(op, "the value", value)
+    if x._layout.shape != like._layout.shape:
         raise ShapeError(f"{op}: expected shape {like.shape}, got {x.shape}")
     same_backend(op, like, x)
     return x

@@ -58,6 +58,7 @@ def rounded(x: Tensor, dtype: DType) -> Tensor:
         return in_half(x, dtype)
     if not fills_buffer(x):
         return converted(x, dtype)
+    state.host_reads += 1
     flat, copies = seen_as(x, dense(layout.dtype, (layout.size,))), state.rounded
     copy = converted(flat, dtype) if copies is None or state.traced else copies.of(flat, dtype)
     return seen_as(copy, strided(dtype, layout.shape, layout.strides))

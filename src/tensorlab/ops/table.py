@@ -2,8 +2,6 @@
 
 # ruff: noqa: F401 (each import is an entry of the table)
 
-import inspect
-
 from tensorlab.engine.backward import backward
 from tensorlab.engine.formula import converted, copy_into
 from tensorlab.engine.hooks import register_hook, retain_grad
@@ -62,5 +60,5 @@ from tensorlab.ops.tracing import pullback
 from tensorlab.ops.transfer import download, move, numpy_function
 
 for _name, _entry in globals().copy().items():
-    if callable(_entry):  # the engine's calls need no hints for PyTorch's spellings
-        setattr(table, _name, inspect.unwrap(_entry) if inspect.isfunction(_entry) else _entry)
+    if callable(_entry):
+        setattr(table, _name, _entry)

@@ -66,7 +66,7 @@ class Runtime:
 
     __slots__ = (
         "__weakref__", "backend", "counts", "failure", "issued", "lock", "mixes", "plans", "pool",
-        "proven", "sharing",
+        "proven", "replays", "sharing", "sightings",
     )  # fmt: skip
 
     def __init__(self, backend: Backend) -> None:
@@ -76,6 +76,8 @@ class Runtime:
         self.lock = new_lock()  # reentrant: a finalizer in a collection may run ops
         self.issued = _Issued()
         self.plans: dict[Any, Any] = {}  # the engine's cache of checks and kernels
+        self.replays: dict[Any, Any] = {}  # its recordings of whole calls; see `engine.replays`
+        self.sightings: dict[Any, int] = {}  # how often it has seen the calls that have none
         self.proven = False  # whether the registry has run its first kernel
         self.mixes = False  # see `common_backend`
         self.failure: str | None = None

@@ -14,6 +14,7 @@ from tensorlab.core.expr import Expr
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Shape, ShapeLike, as_shape, strided
 from tensorlab.engine.formula import Formula, as_scalar, copy_into
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, seen_as
 from tensorlab.runtime.backend import Backend
 from tensorlab.runtime.interface import runtime_of
@@ -125,6 +126,7 @@ def like(op: str, x: Tensor, dtype: Any, device: Device | None) -> dict[str, Any
     }
 
 
+@replayed
 @labelled
 def full_like(
     x: Tensor,
@@ -139,6 +141,7 @@ def full_like(
     return full(fill_value=fill_value, requires_grad=requires_grad, **options)
 
 
+@replayed
 @labelled
 def zeros_like(
     x: Tensor, *, dtype: Any = None, device: Device | None = None, requires_grad: bool = False
@@ -147,6 +150,7 @@ def zeros_like(
     return zeros(requires_grad=requires_grad, **like("zeros_like", x, dtype, device))
 
 
+@replayed
 @labelled
 def ones_like(
     x: Tensor, *, dtype: Any = None, device: Device | None = None, requires_grad: bool = False

@@ -15,6 +15,7 @@ from tensorlab.core.expr import Expr, floating
 from tensorlab.core.labels import labelled
 from tensorlab.engine.autograd import record
 from tensorlab.engine.formula import Formula, converted
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Operand, Tensor, check_tensor
 
 FORMULAS: dict[str, Formula] = {}  # by name, for the in-place operators
@@ -256,6 +257,7 @@ def in_place_formula(name: str, a: Operand, b: Operand) -> tuple[Formula, tuple[
     return FORMULAS[name], (a, b)
 
 
+@replayed
 @labelled
 def pow(a: Operand, b: Operand) -> Tensor:
     """`a ** b`. A negative power of an integer is truncated to an integer."""
@@ -263,6 +265,7 @@ def pow(a: Operand, b: Operand) -> Tensor:
     return formula(*args)
 
 
+@replayed
 @labelled
 def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     """The elements of `a` where `condition` is not zero, and those of `b` elsewhere.
@@ -279,6 +282,7 @@ def where(condition: Tensor, a: Operand, b: Operand) -> Tensor:
     return _WHERE(condition, a, b)
 
 
+@replayed
 @labelled
 def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     """`x` with values below `min` raised to it, and values above `max` lowered to it.
@@ -293,6 +297,7 @@ def clip(x: Tensor, min: Operand | None = None, max: Operand | None = None) -> T
     return _AT_LEAST(x, min) if max is None else _CLIP(x, min, max)
 
 
+@replayed
 @labelled
 def astype(x: Tensor, dtype: Any) -> Tensor:
     """`x` converted to `dtype`, or `x` itself if it has that type already.
@@ -311,6 +316,7 @@ def astype(x: Tensor, dtype: Any) -> Tensor:
     return record("astype", result, (x,), _unchanged) if stored in dtypes.FLOATS else result
 
 
+@replayed
 @labelled
 def copy(x: Tensor) -> Tensor:
     """A contiguous copy of `x` on the same device. Gradients flow through it."""

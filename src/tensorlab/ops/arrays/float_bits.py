@@ -14,6 +14,7 @@ from tensorlab.core.labels import labelled
 from tensorlab.core.layout import broadcast_shapes, strided
 from tensorlab.engine.autograd import record
 from tensorlab.engine.formula import Formula, as_scalar, copy_into
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Operand, Tensor, check_tensor, empty, same_backend, seen_as
 from tensorlab.ops.arrays.creation import zeros_like
 from tensorlab.ops.arrays.elementwise import astype
@@ -52,6 +53,7 @@ def _to_the_first(needs: list[bool], dy: Tensor) -> tuple[Tensor, Tensor | None]
 _IS_NEGATIVE = Formula(lambda x: x < 0, "signbit")
 
 
+@replayed
 @labelled
 def signbit(x: Tensor) -> Tensor:
     """Whether each element's sign bit is set, as in -0.0. It cannot be used in `tl.elementwise`."""
@@ -62,6 +64,7 @@ def signbit(x: Tensor) -> Tensor:
 _SIGNED_AS = Formula(lambda x, bits: expr.where(bits < 0, -abs(x), abs(x)), "copysign")
 
 
+@replayed
 @labelled
 def copysign(a: Operand, b: Operand) -> Tensor:
     """The magnitude of `a` with the sign bit of `b`. It cannot be used in `tl.elementwise`."""
@@ -81,6 +84,7 @@ def _nextafter(a: Expr, b: Expr, magnitude: Expr, infinity: Expr) -> Expr:
     return expr.where(a_size > infinity, a, moved)
 
 
+@replayed
 @labelled
 def nextafter(a: Operand, b: Operand) -> Tensor:
     """The next float after `a` in the direction of `b`. It cannot be used in `tl.elementwise`."""

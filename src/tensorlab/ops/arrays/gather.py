@@ -15,6 +15,7 @@ from tensorlab.core.layout import Layout, Shape, as_axis, broadcast_shapes, dens
 from tensorlab.engine.autograd import Part, record
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, as_scalar, as_type, converted, is_scalar
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend, seen_as
 from tensorlab.ops.arrays.creation import blank, counting, fill, filled
 from tensorlab.ops.arrays.views import along, around, broadcast_to, expanded, reshaped
@@ -171,6 +172,7 @@ def scattered_gradient(dy: Tensor, indices: Tensor, attrs: Indexing) -> Tensor:
     return _IF_LAST(GATHER((dy, indices), attrs)[0], turns, GATHER((last, indices), attrs)[0])
 
 
+@replayed
 @labelled
 def take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
     """The slices of `x` at `indices` along `axis`, or its elements if `axis` is None.
@@ -186,6 +188,7 @@ def take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
     return taken(x, index_tensor(indices, x.device, x.shape[axis], attrs, wide=True), axis, attrs)
 
 
+@replayed
 @labelled
 def embedding(ids: Any, weight: Tensor) -> Tensor:
     """Look up a row of `weight` for each of `ids`.
@@ -206,6 +209,7 @@ def _with(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
+@replayed
 @labelled
 def take_along_axis(x: Tensor, indices: Any, axis: int | None = -1) -> Tensor:
     """Pick single elements of `x` along `axis`, as PyTorch's `gather` does.
@@ -230,6 +234,7 @@ def take_along_axis(x: Tensor, indices: Any, axis: int | None = -1) -> Tensor:
     return _gathered(source, (outer, size, inner), positions, attrs, shape)
 
 
+@replayed
 @labelled
 def scatter_add(x: Tensor, indices: Any, values: Tensor | float, axis: int = 0) -> Tensor:
     """A copy of `x` with `values` added at `indices` along `axis`; repeated indices add up.
@@ -269,6 +274,7 @@ def scatter_add(x: Tensor, indices: Any, values: Tensor | float, axis: int = 0) 
     return record(op, as_type(sums, x.dtype), (x, addends), rule, positions)
 
 
+@replayed
 @labelled
 def one_hot(indices: Tensor, num_classes: int, *, dtype: Any = None) -> Tensor:
     """A tensor `[*indices.shape, num_classes]` with 1 at each index and 0 elsewhere.

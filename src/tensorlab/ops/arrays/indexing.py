@@ -20,6 +20,7 @@ from tensorlab.core.errors import (
 )
 from tensorlab.core.expr import Expr
 from tensorlab.engine.formula import Formula, Int32, as_type, converted, copy_into, is_scalar
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, empty, view
 from tensorlab.ops.arrays.aliases import keep_saved, record_write
 from tensorlab.ops.arrays.creation import fill, filled
@@ -74,15 +75,17 @@ def _width(item: Any) -> int:
     return 0 if item is None or item is Ellipsis else 1
 
 
-def _is_simple(items: tuple[Any, ...], shape: layouts.Shape) -> bool:
-    """Whether the items are integers and slices, and not too many."""
-    return len(items) <= len(shape) and _SIMPLE.issuperset(map(type, items))
+def _simple(items: tuple[Any, ...], shape: layouts.Shape) -> tuple[Any, ...] | None:
+    """The steps of a key of integers and slices, perhaps after `...`. None for any other key."""
+    if items and items[0] is Ellipsis:
+        items = (_WHOLE,) * (len(shape) + 1 - len(items)) + items[1:]
+    return items if len(items) <= len(shape) and _SIMPLE.issuperset(map(type, items)) else None
 
 
 def _parse(shape: layouts.Shape, key: Any) -> _Key:
     given = key if isinstance(key, tuple) else (key,)
-    if _is_simple(given, shape):
-        return _Key(list(given), [], (), 0)
+    if (steps := _simple(given, shape)) is not None:
+        return _Key(list(steps), [], (), 0)
     items = [_item(item) for item in given]
     rest = len(shape) - sum(map(_width, items))
     dots = sum(item is Ellipsis for item in items)
@@ -221,9 +224,13 @@ def getitem(x: Tensor, key: Any) -> Tensor:
     if not x._tracked:
         if type(key) in _SIMPLE and shape:
             return viewing(x, _row_view(x, key))
-        if type(key) is tuple and _is_simple(key, shape):
-            return viewing(x, _basic_view(x, key))
-    parsed = _parse(shape, key)
+        if type(key) is tuple and (steps := _simple(key, shape)) is not None:
+            return viewing(x, _basic_view(x, steps))
+    return (_looked_up if type(key) is Tensor else _selected)(x, key)
+
+
+def _selected(x: Tensor, key: Any) -> Tensor:
+    parsed = _parse(x._layout.shape, key)
     basic = parsed.basic
     whole = parsed.arrays and all(step == _WHOLE for step in basic)
     seen = x if whole else part("index", x, lambda t: _basic_view(t, basic))
@@ -233,6 +240,9 @@ def getitem(x: Tensor, key: Any) -> Tensor:
         seen = permute_dims(seen, parsed.order)
     index, attrs = _flat_index(seen, parsed)
     return taken(seen, index, parsed.axis, attrs, len(parsed.arrays))
+
+
+_looked_up = replayed(_selected)
 
 
 def _target(x: Tensor, seen: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from tensorlab.core.layout import (
 )
 from tensorlab.engine.autograd import record, record_all, tracking
 from tensorlab.engine.formula import Formula, Int32, copy_into
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend, seen_as
 from tensorlab.ops.arrays.creation import arange, counting, fill
 from tensorlab.ops.arrays.elementwise import copy
@@ -121,6 +122,7 @@ def _joined(axis: int, *parts: Layout) -> tuple[Layout, list[tuple[int, int]]]:
     return dense(dtype, (*before, sum(lengths), *after)), spans
 
 
+@replayed
 @labelled
 def concat(tensors: Sequence[Tensor], axis: int | None = 0) -> Tensor:
     """Join tensors along an existing axis, or flatten and join them if `axis` is None.
@@ -141,6 +143,7 @@ def concat(tensors: Sequence[Tensor], axis: int | None = 0) -> Tensor:
     return record("concat", result, parts, lambda _, dy: [narrowed(dy, axis, *s) for s in spans])
 
 
+@replayed
 @labelled
 def stack(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors of one shape along a new axis.
@@ -163,6 +166,7 @@ def unstack(x: Tensor, axis: int = 0) -> list[Tensor]:
     return [squeeze(part, axis) for part in split(x, x.shape[axis], axis)] if x.shape[axis] else []
 
 
+@replayed
 @labelled
 def roll(x: Tensor, shift: int | Sequence[int], axis: Axes = None) -> Tensor:
     """Move the elements `shift` places along `axis`. Those that pass the end return at the start.
@@ -198,6 +202,7 @@ def _extended(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tenso
     return take(x, size - 1 - abs(place % (2 * size - 2) - (size - 1)), axis)
 
 
+@replayed
 @labelled
 def pad(
     x: Tensor, pad_width: Any, *, constant_values: Scalar = 0, mode: str = "constant"
@@ -233,6 +238,7 @@ def pad(
     return record("pad", result, (x,), lambda _, dy: (middle(dy),))
 
 
+@replayed
 @labelled
 def repeat(x: Tensor, repeats: int | Sequence[int] | Tensor, axis: int | None = None) -> Tensor:
     """Repeat each slice along `axis`, or each element if `axis` is None, as NumPy does.
@@ -259,6 +265,7 @@ def repeat(x: Tensor, repeats: int | Sequence[int] | Tensor, axis: int | None = 
     return reshape(copy(spread), (*before, length * count, *after))
 
 
+@replayed
 @labelled
 def tile(x: Tensor, repetitions: ShapeLike) -> Tensor:
     """Repeat the whole of `x`, `repetitions[i]` times along axis `i`, as NumPy does.
@@ -289,12 +296,14 @@ def _triangle(op: str, x: Tensor, k: int) -> Tensor:
     return _TRIANGLES[op].typed(x.dtype, x, row, col, diagonal)
 
 
+@replayed
 @labelled
 def tril(x: Tensor, k: int = 0) -> Tensor:
     """`x` with zeros above the `k`-th diagonal of its last two axes."""
     return _triangle("tril", x, k)
 
 
+@replayed
 @labelled
 def triu(x: Tensor, k: int = 0) -> Tensor:
     """`x` with zeros below the `k`-th diagonal of its last two axes."""

@@ -14,6 +14,7 @@ from tensorlab.core.layout import Axes, as_axis, dense
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor
 from tensorlab.ops.arrays.overflow import root, scaled_powers
 from tensorlab.ops.arrays.statistics import STATISTIC
@@ -27,6 +28,7 @@ def _nan_to_num(x: Expr, nan: Expr, posinf: Expr, neginf: Expr) -> Expr:
     return expr.where(expr.isnan(x), nan, finite)
 
 
+@replayed
 @labelled
 def nan_to_num(
     x: Tensor, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
@@ -83,6 +85,7 @@ def _normalize_backward(dy: Expr, x: Expr, norm: Expr, along: Expr, eps: Expr) -
     return (dy - x / divisor * expr.where(norm < eps, 0, along)) / divisor
 
 
+@replayed
 @labelled
 def normalize(x: Tensor, *, p: float = 2.0, axis: int | None = None, eps: float = 1e-12) -> Tensor:
     """Divide `x` by its `p`-norm along `axis`, or by `eps` where the norm is smaller.

@@ -35,6 +35,7 @@ class Generator:
 
         Ranks with one seed draw the same numbers, but each has dropout masks of its own.
         """
+        state.host_reads += 1
         return (state.draw or self.fresh_draw)(is_mask)
 
     def fresh_draw(self, is_mask: bool) -> Sequence[UInt32]:

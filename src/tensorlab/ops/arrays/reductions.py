@@ -8,14 +8,14 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tensorlab.core import dtypes, expr
-from tensorlab.core import layout as layouts
 from tensorlab.core.dtypes import DType
 from tensorlab.core.errors import ShapeError, UnsupportedError
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Axes, Layout, Shape, as_axes, dense
 from tensorlab.engine.autograd import record
-from tensorlab.engine.dispatch import Call, Op, Operands, ViewedCall, rerun_as
+from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, as_type, copy_into
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty
 from tensorlab.ops.arrays.creation import counting, filled
 from tensorlab.ops.arrays.elementwise import astype
@@ -99,23 +99,12 @@ def _split_at(op: str, shape: Shape, axis: Axes) -> _Split:
 _split_at_one: Callable[..., _Split] = lru_cache(1024)(_split_at)
 
 
-@lru_cache(1024)
-def _reduction(kind: str, x: Layout, sizes: Shape, dtype: DType, shape: Shape) -> ViewedCall | None:
-    """What `_reduce` does for adjacent axes, unless it has to copy `x`."""
-    operand = layouts.reshaped(x, sizes)
-    result, out = layouts.dense(dtype, shape), layouts.dense(dtype, (sizes[0], sizes[2]))
-    return None if operand is None else ViewedCall.of(REDUCE, (operand,), kind, result, out)
-
-
 def _reduce(kind: str, x: Tensor, split: _Split, dtype: DType, shape: Shape) -> Tensor:
     outer, length, inner = split.sizes
     if length == 0:
         if kind in ("max", "min"):
             raise ShapeError(f"{kind}: an empty axis of shape {x.shape} has no {kind}")
         return filled(x.device, dtype, shape, kind == "prod")
-    call = None if split.order else _reduction(kind, x._layout, split.sizes, dtype, shape)
-    if (result := rerun_as(call, x)) is not None:
-        return result
     result = empty(x._buffer.backend, dtype, (outer, inner))
     return reshaped(REDUCE((split.operand(x),), kind, out=(result,))[0], shape)
 
@@ -129,15 +118,6 @@ def _sum(x: Tensor, split: _Split, keepdims: bool, dtype: DType) -> Tensor:
     if dtype not in dtypes.FLOATS:
         return result
     return record("sum", result, (x,), lambda _, dy: (expanded(reshaped(dy, split.kept), shape),))
-
-
-@lru_cache(1024)
-def _float_sum(x: Layout, axis: int | None, keepdims: bool) -> ViewedCall | None:
-    """What `sum` does with floats."""
-    split = _split_at("sum", x.shape, axis)
-    if split.order or x.dtype not in dtypes.FLOATS:
-        return None
-    return _reduction("sum", x, split.sizes, x.dtype, split.result(keepdims))
 
 
 def without_axes(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
@@ -175,6 +155,7 @@ def totalled(
     return astype(function(x, _sum_type(wanted)), wanted)
 
 
+@replayed
 @labelled
 def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False, dtype: Any = None) -> Tensor:
     """The sum over `axis`, which is one axis, a tuple of them, or None for all.
@@ -189,11 +170,6 @@ def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False, dtype: Any = No
     >>> tl.sum(x).item(), tl.sum(x, axis=1).tolist()
     (15, [3, 12])
     """
-    is_usual = dtype is None and (axis is None or type(axis) is int)
-    if is_usual and type(x) is Tensor and not x._tracked:
-        result = rerun_as(_float_sum(x._layout, axis, bool(keepdims)), x)
-        if result is not None:
-            return result
     split = _checked("sum", x, axis)
     if dtype is None and x._layout.dtype in dtypes.FLOATS:
         return _sum(x, split, keepdims, x._layout.dtype)
@@ -204,6 +180,7 @@ def sum(x: Tensor, axis: Axes = None, *, keepdims: bool = False, dtype: Any = No
     return totalled("sum", lambda x, to: _sum(x, split, keepdims, to), x, dtype, split.sizes[1])
 
 
+@replayed
 def sum_to(x: Tensor, layout: Layout) -> Tensor:
     """Undo a broadcast: add `x` up to the shape and dtype of `layout`."""
     shape = x._layout.shape
@@ -241,6 +218,7 @@ def _others(x: Tensor, dy: Tensor) -> Tensor:
     return result
 
 
+@replayed
 @labelled
 def prod(x: Tensor, axis: Axes = None, *, keepdims: bool = False, dtype: Any = None) -> Tensor:
     """The product over `axis`, or over all axes. Types and overflow are treated as in `sum`."""
@@ -286,6 +264,7 @@ def _recorded(
     return record(kind, result, (x,), rule, x)
 
 
+@replayed
 @labelled
 def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The largest value over `axis`, or over all axes. `argmax` gives its position.
@@ -299,12 +278,14 @@ def max(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _recorded("max", x, axis, keepdims)
 
 
+@replayed
 @labelled
 def min(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The smallest value over `axis`, or over all axes. NaN and ties are treated as in `max`."""
     return _recorded("min", x, axis, keepdims)
 
 
+@replayed
 @labelled
 def argmax(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The int32 position of the largest value along `axis`, or in the flattened tensor.
@@ -318,6 +299,7 @@ def argmax(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Ten
     return reshaped(_positions("max", x, split), split.result(keepdims))
 
 
+@replayed
 @labelled
 def argmin(x: Tensor, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The int32 position of the smallest value, or of the first NaN. See `argmax`."""
@@ -332,18 +314,21 @@ def _truth(op: str, kind: str, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     return _reduce(kind, astype(x, dtypes.bool_), split, dtypes.bool_, split.result(keepdims))
 
 
+@replayed
 @labelled
 def any(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether any element over `axis`, or over all axes, is not zero."""
     return _truth("any", "max", x, axis, keepdims)
 
 
+@replayed
 @labelled
 def all(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether every element over `axis`, or over all axes, is not zero."""
     return _truth("all", "min", x, axis, keepdims)
 
 
+@replayed
 @labelled
 def cumsum(x: Tensor, axis: int | None = None, *, dtype: Any = None) -> Tensor:
     """The running sum along `axis`, or over the flattened tensor.

@@ -11,6 +11,7 @@ from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, copy_into
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, empty
 from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.reductions import totalled
@@ -62,6 +63,7 @@ def _product_gradient(needs: Any, dy: Tensor, x: Tensor, y: Tensor) -> tuple[Ten
     return (dx,)
 
 
+@replayed
 @labelled
 def cumprod(x: Tensor, axis: int | None = None, *, dtype: Any = None) -> Tensor:
     """The running product along `axis`, or over the flattened tensor.

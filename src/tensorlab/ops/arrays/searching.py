@@ -14,6 +14,7 @@ from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Axes, Shape, dense
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, Int32, as_type, contiguous
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty, same_backend
 from tensorlab.ops.arrays.creation import counting, filled
 from tensorlab.ops.arrays.gather import SCATTER, take
@@ -107,6 +108,7 @@ def nonzero(x: Tensor) -> tuple[Tensor, ...]:
     return true_places("nonzero", x, x.shape)
 
 
+@replayed
 @labelled
 def count_nonzero(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are not zero, as int32."""
@@ -147,6 +149,7 @@ SEARCHSORTED = Op(
 )
 
 
+@replayed
 @labelled
 def searchsorted(
     x: Tensor, values: Tensor, *, side: str = "left", sorter: Tensor | None = None

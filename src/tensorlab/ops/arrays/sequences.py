@@ -6,11 +6,13 @@ from tensorlab.core import checks, dtypes
 from tensorlab.core.errors import ShapeError
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import as_axis, broadcast_shapes
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor, same_backend
 from tensorlab.ops.arrays.joining import concat
 from tensorlab.ops.arrays.views import broadcast_to, reshape
 
 
+@replayed
 @labelled
 def diff(
     x: Tensor,

@@ -11,6 +11,7 @@ from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Layout, as_axis, dense
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import contiguous
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor, empty
 from tensorlab.ops.arrays.gather import take_along_axis
 from tensorlab.ops.arrays.views import along, narrowed, permuted, reshaped
@@ -61,12 +62,14 @@ def _order(
     return permuted(order, (*range(axis), end, *range(axis, end)))
 
 
+@replayed
 @labelled
 def argsort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The int32 indices that put `x` in the order that `sort` gives."""
     return _order("argsort", x, axis, descending)
 
 
+@replayed
 @labelled
 def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tensor:
     """The values of `x` in order along `axis`, or flattened and in order if `axis` is None.
@@ -79,6 +82,7 @@ def sort(x: Tensor, axis: int | None = -1, *, descending: bool = False) -> Tenso
     return take_along_axis(x, _order("sort", x, axis, descending), axis)
 
 
+@replayed
 @labelled
 def topk(x: Tensor, k: int, axis: int = -1, *, largest: bool = True) -> TopK:
     """The `k` largest values along `axis`, largest first, as the named tuple `(values, indices)`.

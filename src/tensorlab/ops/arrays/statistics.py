@@ -13,6 +13,7 @@ from tensorlab.core.layout import Axes, Shape, as_axes
 from tensorlab.engine.autograd import record, tracking
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor
 from tensorlab.ops.arrays.creation import filled
 from tensorlab.ops.arrays.elementwise import astype, exp, log
@@ -127,6 +128,7 @@ def statistic(
     return astype(record(op, y, (x,), rule, *saved), dtype)
 
 
+@replayed
 @labelled
 def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The average over `axis`, or over all axes. Integers give float32.
@@ -137,6 +139,7 @@ def mean(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return statistic("mean", "mean", x, axis, keepdims)
 
 
+@replayed
 @labelled
 def var(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
     """The variance over `axis`, or over all axes.
@@ -147,12 +150,14 @@ def var(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: flo
     return statistic("var", "var", x, axis, keepdims, correction)
 
 
+@replayed
 @labelled
 def std(x: Tensor, axis: Axes = None, *, keepdims: bool = False, correction: float = 0) -> Tensor:
     """The standard deviation over `axis`, or over all axes: the square root of `var`."""
     return statistic("std", "std", x, axis, keepdims, correction)
 
 
+@replayed
 @labelled
 def logsumexp(x: Tensor, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))` over `axis`, or over all axes, computed without overflow."""

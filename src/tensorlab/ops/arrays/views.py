@@ -143,17 +143,33 @@ def permute_dims(x: Tensor, axes: Sequence[int]) -> Tensor:
     shape = check_tensor("permute_dims", "x", x)._layout.shape
     is_plain = type(axes) is tuple and _INT.issuperset(map(type, axes))
     order, undo = (_known_order if is_plain else _order)(shape, axes)
+    return _permute(x, order, undo)
+
+
+def _permute(x: Tensor, order: Shape, undo: Shape) -> Tensor:
     result = viewing(x, permuted(x, order))
+    if not x._tracked:
+        return result
     return record("permute_dims", result, (x,), lambda _, dy: (permuted(dy, undo),))
+
+
+def _swap(ndim: int, first: int, second: int) -> Shape:
+    order = list(range(ndim))
+    a, b = as_axis("swapaxes", first, ndim), as_axis("swapaxes", second, ndim)
+    order[a], order[b] = b, a
+    return tuple(order)
+
+
+_known_swap: Callable[..., Shape] = lru_cache(1024)(_swap)
 
 
 @labelled
 def swapaxes(x: Tensor, first: int, second: int) -> Tensor:
     """A view with two axes exchanged."""
-    order = list(range(check_tensor("swapaxes", "x", x).ndim))
-    a, b = as_axis("swapaxes", first, x.ndim), as_axis("swapaxes", second, x.ndim)
-    order[a], order[b] = b, a
-    return permute_dims(x, tuple(order))
+    ndim = len(check_tensor("swapaxes", "x", x)._layout.shape)
+    is_plain = type(first) is type(second) is int
+    order = (_known_swap if is_plain else _swap)(ndim, first, second)
+    return _permute(x, order, order)
 
 
 @labelled
@@ -204,5 +220,16 @@ def squeeze(x: Tensor, axis: Axes = None) -> Tensor:
 @labelled
 def flip(x: Tensor, axis: Axes = None) -> Tensor:
     """A view with the given axes, or all of them, reversed."""
-    axes = as_axes("flip", axis, check_tensor("flip", "x", x).ndim)
-    return x[tuple(slice(None, None, -1 if a in axes else 1) for a in range(x.ndim))]
+    axes = as_axes("flip", axis, len(check_tensor("flip", "x", x)._layout.shape))
+    if not x._tracked:
+        return viewing(x, seen_as(x, *_flipped(x._layout, axes)))
+    return part("index", x, lambda t: seen_as(t, *_flipped(t._layout, axes)))
+
+
+@lru_cache(1024)
+def _flipped(layout: layouts.Layout, axes: Shape) -> tuple[layouts.Layout, int]:
+    """The layout with `axes` reversed, and how far its first element has moved."""
+    shape, strides = layout.shape, layout.strides
+    steps = tuple(-s if a in axes and shape[a] > 1 else s for a, s in enumerate(strides))
+    shift = sum((shape[a] - 1) * strides[a] for a in axes) if layout.size else 0
+    return layouts.strided(layout.dtype, shape, steps), shift

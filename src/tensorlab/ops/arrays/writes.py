@@ -10,6 +10,7 @@ from tensorlab.core.labels import Role, profiled_as
 from tensorlab.core.layout import Shape, broadcast
 from tensorlab.engine.autograd import tracking
 from tensorlab.engine.formula import Formula, converted, copy_into, is_scalar
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor, same_backend, seen_as
 from tensorlab.ops.arrays.aliases import (
@@ -95,6 +96,7 @@ def value_for(op: str, value: Any, target: Tensor, shape: Shape) -> Tensor:
     return value  # type: ignore[no-any-return]
 
 
+@replayed
 def assign(op: str, target: Tensor, value: Any) -> Tensor:
     return write(op, target, value, begin_write(op, target, value))
 
@@ -127,6 +129,7 @@ def update_by_product(target: Tensor, other: Tensor) -> Tensor:
     return assign(op, target, result)
 
 
+@replayed
 def update(name: str, target: Tensor, other: Any) -> Tensor:
     """The in-place operators: `target = name(target, other)`."""
     formula, args = in_place_formula(name, target, other)

@@ -8,6 +8,7 @@ from tensorlab.core import checks, dtypes
 from tensorlab.core.errors import DTypeError, InvalidValueError, ShapeError
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Shape, broadcast
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, same_backend
 from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.views import reshape
@@ -63,6 +64,7 @@ def _per_score(name: str, value: Any, q: Tensor, shape: Shape) -> Tensor | None:
     return reshape(x, (1,) * (4 - x.ndim) + x.shape)
 
 
+@replayed
 @labelled
 def attention(
     q: Tensor,

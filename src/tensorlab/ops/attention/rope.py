@@ -10,6 +10,7 @@ from tensorlab.core.expr import Expr, floating
 from tensorlab.core.labels import labelled
 from tensorlab.engine.autograd import record
 from tensorlab.engine.formula import Formula
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, empty, same_backend
 from tensorlab.ops.arrays.creation import counting
 from tensorlab.ops.arrays.views import reshaped
@@ -89,6 +90,7 @@ def checked_turns(
     return turns(positions, frequencies)
 
 
+@replayed
 @labelled
 def rope(x: Tensor, positions: Any = None, *, style: str, theta: float = 10000.0) -> Tensor:
     """Apply rotary position embeddings to `x`, which is `[..., T, H, D]` with an even `D`.

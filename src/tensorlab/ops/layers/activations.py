@@ -7,6 +7,7 @@ from tensorlab.core.expr import Expr, floating
 from tensorlab.core.labels import labelled
 from tensorlab.engine.autograd import record
 from tensorlab.engine.formula import Formula
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor
 
 _RELU = Formula(lambda x: expr.where(x <= 0, 0, x), "relu")
@@ -19,6 +20,7 @@ _GELU = {
 }
 
 
+@replayed
 @labelled
 def relu(x: Tensor) -> Tensor:
     """`max(x, 0)`. NaN stays NaN, and the gradient at 0 is 0.
@@ -44,6 +46,7 @@ def silu(x: Tensor) -> Tensor:
     return _SILU(x)
 
 
+@replayed
 @labelled
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     """`x` times the standard normal distribution function at `x`.
@@ -68,6 +71,7 @@ def _elu(x: Expr, alpha: Expr) -> Expr:
     return expr.where(x > 0, x, alpha * floating("expm1", expr.where(x > 0, 0, x)))
 
 
+@replayed
 @labelled
 def softplus(x: Tensor, *, beta: float = 1.0) -> Tensor:
     """`log(1 + exp(beta * x)) / beta`, computed without overflow. `beta` must be above 0."""
@@ -80,12 +84,14 @@ def log_sigmoid(x: Tensor) -> Tensor:
     return _LOG_SIGMOID(x)
 
 
+@replayed
 @labelled
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     return _LEAKY_RELU(x, checks.number("leaky_relu", "negative_slope", negative_slope))
 
 
+@replayed
 @labelled
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""

@@ -13,6 +13,7 @@ from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.autograd import is_traced, no_grad, record
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, contiguous, laid_out
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, empty, same_backend
 from tensorlab.ops.arrays.creation import filled
 from tensorlab.ops.arrays.elementwise import astype
@@ -204,6 +205,7 @@ def _planar_group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, ep
     return record("group_norm", GROUP_NORM(inputs, None, (eps,))[0], inputs, rule, *inputs[:2])
 
 
+@replayed
 @labelled
 def group_norm(
     x: Tensor,
@@ -236,6 +238,7 @@ def group_norm(
     return image_of(reshape(y, pixels.shape))
 
 
+@replayed
 @labelled
 def batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
@@ -258,6 +261,7 @@ _SHIFT = Formula(lambda mean, scale, bias: bias - mean * scale, "batch_norm")
 _FOLDED = Formula(lambda x, scale, shift: x * scale + shift, "batch_norm")
 
 
+@replayed
 @labelled
 def frozen_batch_norm(
     x: Tensor,

@@ -13,6 +13,7 @@ from tensorlab.core.layout import Shape
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Call, Operands
 from tensorlab.engine.formula import contiguous
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, same_backend
 from tensorlab.ops.arrays.views import reshape
 from tensorlab.ops.layers.conv_kernels import CONV, CONV_WEIGHTS
@@ -170,6 +171,7 @@ def _conv(
     return _run(op, x, weight, bias, window, groups, False)
 
 
+@replayed
 @labelled
 def conv1d(
     x: Tensor,
@@ -185,6 +187,7 @@ def conv1d(
     return _conv("conv1d", 1, x, weight, bias, stride, padding, dilation, groups)
 
 
+@replayed
 @labelled
 def conv2d(
     x: Tensor,
@@ -217,6 +220,7 @@ def conv2d(
     return _conv("conv2d", 2, x, weight, bias, stride, padding, dilation, groups)
 
 
+@replayed
 @labelled
 def conv_transpose2d(
     x: Tensor,

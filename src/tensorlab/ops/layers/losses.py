@@ -10,6 +10,7 @@ from tensorlab.core.expr import Expr
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import broadcast_shapes
 from tensorlab.engine.formula import Formula
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor
 
 _SQUARED = Formula(lambda x, y: (x - y) * (x - y), "mse_loss")
@@ -56,6 +57,7 @@ def _loss(
     return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
 
 
+@replayed
 @labelled
 def mse_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared error, `(x - target) ** 2`.
@@ -70,12 +72,14 @@ def mse_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     return _loss("mse_loss", _SQUARED, reduction, x, target)
 
 
+@replayed
 @labelled
 def l1_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The absolute error, `abs(x - target)`. The arguments are those of `mse_loss`."""
     return _loss("l1_loss", _ABSOLUTE, reduction, x, target)
 
 
+@replayed
 @labelled
 def huber_loss(x: Tensor, target: Tensor, *, delta: float = 1.0, reduction: str = "mean") -> Tensor:
     """Half the squared error where the error is below `delta`, and linear in it beyond.
@@ -86,6 +90,7 @@ def huber_loss(x: Tensor, target: Tensor, *, delta: float = 1.0, reduction: str 
     return _loss("huber_loss", _huber_loss, reduction, x, target, delta)
 
 
+@replayed
 @labelled
 def binary_cross_entropy_with_logits(
     x: Tensor,
@@ -110,6 +115,7 @@ def binary_cross_entropy_with_logits(
     return _loss(op, _binary_cross_entropy, reduction, x, target, *weights)
 
 
+@replayed
 @labelled
 def kl_div(
     x: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False

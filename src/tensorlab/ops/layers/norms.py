@@ -11,6 +11,7 @@ from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import contiguous, laid_out
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, same_backend
 from tensorlab.ops.arrays.elementwise import astype, rsqrt
 from tensorlab.ops.arrays.views import reshaped
@@ -101,6 +102,7 @@ def _norm(
     return record(op, NORM(inputs, centered, scalars)[0], inputs, rule, *inputs[:2])
 
 
+@replayed
 @labelled
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5
@@ -116,6 +118,7 @@ def layer_norm(
     return _norm("layer_norm", x, weight, bias, eps, centered=True)
 
 
+@replayed
 @labelled
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x * x) + eps) * weight`, with the mean taken over the last axis.

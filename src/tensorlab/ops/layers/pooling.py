@@ -13,6 +13,7 @@ from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.autograd import record, tracking
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, Int32, contiguous
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, empty
 from tensorlab.ops.arrays.creation import counting, filled
 from tensorlab.ops.layers.convolution import convolve
@@ -231,6 +232,7 @@ def max_pool1d(
     ceil_mode: bool = False,
     return_indices: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
+@replayed
 @labelled
 def max_pool1d(
     x: Tensor,
@@ -267,6 +269,7 @@ def max_pool2d(
     ceil_mode: bool = False,
     return_indices: Literal[True],
 ) -> tuple[Tensor, Tensor]: ...
+@replayed
 @labelled
 def max_pool2d(
     x: Tensor,
@@ -296,6 +299,7 @@ def max_pool2d(
     return max_pool(op, 2, x, window, return_indices)
 
 
+@replayed
 @labelled
 def avg_pool1d(
     x: Tensor,
@@ -310,6 +314,7 @@ def avg_pool1d(
     return avg_pool(op, 1, x, pool_window(op, 1, x, kernel_size, stride, padding, ceil_mode))
 
 
+@replayed
 @labelled
 def avg_pool2d(
     x: Tensor,

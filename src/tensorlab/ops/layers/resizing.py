@@ -13,6 +13,7 @@ from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, Int32
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, empty
 from tensorlab.ops import tracing
 from tensorlab.ops.arrays.creation import counting, filled
@@ -74,6 +75,7 @@ def _interpolated(x: Tensor, axis: int, size: int, scale: float, mode: str) -> T
     return _BLEND.typed(wide, *ends, _along(share, axis))
 
 
+@replayed
 @labelled
 def interpolate(
     x: Tensor,
@@ -192,6 +194,7 @@ def _resized(op: str, x: Tensor, axes: int, how: Resampling) -> Tensor:
     return as_image(y, x, axes)
 
 
+@replayed
 @labelled
 def adaptive_avg_pool2d(x: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Average images `[B, C, H, W]` or `[C, H, W]` over windows chosen to give `output_size`.

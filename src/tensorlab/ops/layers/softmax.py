@@ -12,6 +12,7 @@ from tensorlab.core.layout import Layout, as_axis, dense
 from tensorlab.engine.autograd import is_traced, record
 from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, Int32, as_type, contiguous, laid_out
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor, same_backend
 from tensorlab.ops.arrays.creation import counting
 from tensorlab.ops.arrays.elementwise import astype, exp, log, where
@@ -85,6 +86,7 @@ def _softmax(op: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
     return record(op, y, (x,), lambda _, dy, y: SOFTMAX_BACKWARD((y, contiguous(dy)), logarithm), y)
 
 
+@replayed
 @labelled
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`exp(x)`, scaled to sum to 1 along `axis`. Large values do not overflow.
@@ -95,6 +97,7 @@ def softmax(x: Tensor, axis: int = -1) -> Tensor:
     return _softmax("softmax", x, axis, False)
 
 
+@replayed
 @labelled
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`log(softmax(x, axis))`, computed without underflow."""
@@ -201,6 +204,7 @@ def _expected_loss(logits: Tensor, shares: Tensor | float, weight: Tensor | None
     return _surprise(log_p, shares, 1.0 if weight is None else weight).sum(-1)
 
 
+@replayed
 @labelled
 def cross_entropy(
     logits: Tensor,

@@ -14,6 +14,7 @@ from tensorlab.core.errors import InvalidValueError, ShapeError
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import strided
 from tensorlab.engine.formula import Formula
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor, check_tensor, seen_as
 from tensorlab.ops.arrays import reductions
@@ -29,6 +30,7 @@ class _Term(NamedTuple):
     labels: list[str]  # a letter for each axis; the axes of an ellipsis are numbered from the right
 
 
+@replayed
 @labelled
 def einsum(subscripts: str, *operands: Tensor) -> Tensor:
     """Sum products of `operands` over the axes that `subscripts` labels, as NumPy does.

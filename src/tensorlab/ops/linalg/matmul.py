@@ -15,8 +15,9 @@ from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Layout, Shape, broadcast_shapes, dense
 from tensorlab.core.program import Program
 from tensorlab.engine.autograd import Rule, record, tracking
-from tensorlab.engine.dispatch import Call, Op, Operands, ViewedCall, rerun_as, rerun_untracked
+from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import ELEMENTWISE, Formula, as_type, laid_out
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor, empty, same_backend
 from tensorlab.ops.arrays.creation import filled
@@ -168,49 +169,6 @@ def _affine_rule(
     return rule
 
 
-@lru_cache(1024)
-def _plain_affine(
-    x: Layout, weight: Layout, bias: Layout | None, out_in: bool
-) -> tuple[ViewedCall, Rule] | None:
-    """What `affine` does with floats of one type, unless they do not fit or need a copy."""
-    dtype, extras = x.dtype, () if bias is None else (bias,)
-    if dtype not in dtypes.FLOATS or any(other.dtype != dtype for other in (weight, *extras)):
-        return None
-    if len(weight.shape) != 2 or x.shape[-1:] != (weight.shape[out_in],):
-        return None
-    b = layouts.permuted(weight, (1, 0)) if out_in else weight
-    a = layouts.reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
-    if a is None or (bias is not None and bias.shape != b.shape[1:]):
-        return None
-    attrs = _gemm_attrs(dtype, dtype, bias and dtype, 0)
-    result = dense(dtype, (*x.shape[:-1], b.shape[1]))
-    rule = _affine_rule(x.shape, b.shape[1], out_in, dtype, dtype, dtype)
-    return ViewedCall.of(GEMM, (a, b, None, *extras), attrs, result), rule
-
-
-@lru_cache(1024)
-def _plain_matmul(a: Layout | None, b: Layout | None, panels: None) -> ViewedCall | None:
-    plain = _plain_affine(a, b, None, False) if a and b else None
-    return None if plain is None else plain[0]
-
-
-def _affine_again(op: str, x: Any, weight: Any, bias: Any, out_in: bool) -> Tensor | None:
-    """`affine` of operands that are not yet checked, if it is plain and has run before."""
-    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)) or state.autocast is not None:
-        return None
-    if bias is None:
-        plain = _plain_affine(x._layout, weight._layout, None, out_in)
-        z = plain and rerun_as(plain[0], x, weight, None)
-    elif isinstance(bias, Tensor):
-        plain = _plain_affine(x._layout, weight._layout, bias._layout, out_in)
-        z = plain and rerun_as(plain[0], x, weight, None, bias)
-    else:
-        return None
-    if plain and z is not None:
-        record_product(op, z, (x, weight, bias), plain[1], x, weight)
-    return z
-
-
 def pack(weight: Tensor) -> Tensor | None:
     """A copy of `weight` [in, out] in the order that its backend multiplies fastest, if any."""
     backend = weight.device
@@ -236,6 +194,7 @@ class PackedWeight(ABC):
         """`linear`, once the shapes are checked."""
 
 
+@replayed
 @labelled
 def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`.
@@ -246,8 +205,6 @@ def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None)
     >>> tl.linear(tl.ones((1, 3)), tl.ones((2, 3)), tl.tensor([0.0, 1.0])).tolist()
     [[3.0, 4.0]]
     """
-    if (result := _affine_again("linear", x, weight, bias, True)) is not None:
-        return result
     x_shape = check_tensor("linear", "x", x)._layout.shape
     if isinstance(weight, Tensor) or not isinstance(weight, PackedWeight):
         check_float("linear", "weight", weight)
@@ -261,6 +218,7 @@ def linear(x: Tensor, weight: Tensor | PackedWeight, bias: Tensor | None = None)
     return affine("linear", x, weight, bias, out_in=True)
 
 
+@replayed
 @labelled
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The matrix product `a @ b`: `[..., M, K]` times `[..., K, N]` gives `[..., M, N]`.
@@ -273,9 +231,6 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     >>> tl.matmul(tl.tensor([[1, 2], [3, 4]]), tl.tensor([1, 1])).tolist()
     [3, 7]
     """
-    result = rerun_untracked(_plain_matmul, (a, b, None)) if state.autocast is None else None
-    if result is not None or (result := _affine_again("matmul", a, b, None, False)) is not None:
-        return result
     a_shape, b_shape = check_tensor("matmul", "a", a).shape, check_tensor("matmul", "b", b).shape
     if not a_shape or not b_shape:
         raise ShapeError(f"matmul: operands need at least one axis, {a_shape} @ {b_shape}; use *")

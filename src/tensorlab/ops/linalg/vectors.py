@@ -11,6 +11,7 @@ from tensorlab.core.errors import DTypeError, InvalidValueError, ShapeError
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Axes, as_axes, as_axis, strided
 from tensorlab.engine.formula import Formula
+from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_tensor, seen_as
 from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.joining import stack, unstack
@@ -50,6 +51,7 @@ def diagonal(x: Tensor, *, offset: int = 0) -> Tensor:
     return part("diagonal", x, select)
 
 
+@replayed
 @labelled
 def tensordot(a: Tensor, b: Tensor, *, axes: int | Sequence[Sequence[int]] = 2) -> Tensor:
     """Multiply `a` and `b`, and sum over pairs of their axes, as NumPy does.
@@ -91,6 +93,7 @@ def _vectors(op: str, a: Tensor, b: Tensor, axis: int) -> list[Tensor]:
 _PRODUCT = Formula(lambda a, b: a * b, "vecdot")
 
 
+@replayed
 @labelled
 def vecdot(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
     """The dot product along `axis`; the other axes broadcast."""
@@ -107,6 +110,7 @@ def vecdot(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
 _MINOR = Formula(lambda a, b, c, d: a * b - c * d, "cross")
 
 
+@replayed
 @labelled
 def cross(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
     """The cross product of the 3-vectors along `axis`; the other axes broadcast."""
@@ -117,6 +121,7 @@ def cross(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
     return stack([_MINOR(u[i], v[j], u[j], v[i]) for i, j in ((1, 2), (2, 0), (0, 1))], axis)
 
 
+@replayed
 @labelled
 def outer(a: Tensor, b: Tensor) -> Tensor:
     """The product of each element of the vector `a` with each of `b`."""
@@ -125,6 +130,7 @@ def outer(a: Tensor, b: Tensor) -> Tensor:
     return a[:, None] * b
 
 
+@replayed
 @labelled
 def vector_norm(x: Tensor, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """The norm `sum(abs(x) ** ord) ** (1 / ord)` over `axis`, or over all axes.
