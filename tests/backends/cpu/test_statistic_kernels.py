@@ -115,6 +115,33 @@ def test_scans_of_many_lines(device, shape):
     for name in ("cumsum", "cumprod"):
         wanted = getattr(np, name)(x[::-1, 1:].astype(float), 1)
         assert_close(getattr(tl, name)(place(x)[::-1, 1:], 1), wanted, 2e-7)
+        assert_close(getattr(tl, name)(place(np.flip(x))[:, -2::-1], 1), wanted, 2e-7)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("classes", [1, 3, 8, 13, 48, 4099])
+def test_rows_of_any_length(device, classes, dtype):
+    x = RNG.standard_normal((3 + 700 // classes, classes)).astype(dtype)
+    ours, exact, tolerance = place(x, requires_grad=True), x.astype(float), FLOATS[dtype]
+    for function, reference in (RESCALINGS | {tl.sum: np.sum, tl.argmin: np.argmin}).items():
+        assert_close(function(ours, axis=1).detach(), reference(exact, 1), tolerance)
+    standard = (exact - exact.mean(1)[:, None]) / np.sqrt(exact.var(1)[:, None] + 1e-5)
+    assert_close(tl.layer_norm(ours.detach()), standard, tolerance)
+    targets = np.where(np.arange(len(x)) % 3, RNG.integers(0, classes, len(x)), -100)
+    log_p, chosen = log_softmax(exact, 1), targets[:, None] == np.arange(classes)
+    losses = tl.cross_entropy(ours, targets, reduction="none")
+    assert_close(losses.detach(), -(log_p * chosen).sum(1), 2e-5)
+    slopes = (np.exp(log_p) - chosen) * (targets >= 0)[:, None]
+    assert_close(tl.grad(losses.sum(), ours)[0], slopes, tolerance)
+
+
+@pytest.mark.parametrize("shape", [(700, 37), (5, 2100), (3, 2)], ids=str)
+def test_reductions_of_bytes(device, shape):
+    x = RNG.integers(200, 256, shape, np.uint8)
+    for axis in (0, 1, None):
+        for name in ("sum", "max", "min"):
+            assert getattr(tl, name)(place(x), axis).tolist() == getattr(x, name)(axis).tolist()
+        assert tl.any(place(x == 255), axis).tolist() == (x == 255).any(axis).tolist()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])

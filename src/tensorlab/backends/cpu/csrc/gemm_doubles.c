@@ -27,17 +27,20 @@ INLINE void tile_of_doubles(double *c, i64 pitch, const double *a, i64 a_row, i6
     UNROLLED(r, TILE_ROWS) __builtin_prefetch(c + r * pitch + DOUBLE_COLS - 1, 1);
     _Pragma("GCC unroll 4") for (i64 k = 0; k < depth; k++, a += a_step, b += DOUBLE_COLS) {
         const vf64 left = (vf64)load(b), right = (vf64)load(b + WIDE_LANES);
-        UNROLLED(r, TILE_ROWS) sums[r][0] += left * a[r * a_row], sums[r][1] += right * a[r * a_row];
+        UNROLLED(r, TILE_ROWS)
+            sums[r][0] += left * a[r * a_row], sums[r][1] += right * a[r * a_row];
     }
     if (LIKELY(rows == TILE_ROWS && cols == DOUBLE_COLS)) {
-        UNROLLED(r, TILE_ROWS) UNROLLED(v, 2) {
-            double *to = c + r * pitch + v * WIDE_LANES;
-            store(to, (vf)(adds ? sums[r][v] + (vf64)load(to) : sums[r][v]));
-        }
+        UNROLLED(r, TILE_ROWS)
+            UNROLLED(v, 2) {
+                double *to = c + r * pitch + v * WIDE_LANES;
+                store(to, (vf)(adds ? sums[r][v] + (vf64)load(to) : sums[r][v]));
+            }
         return;
     }
     double all[TILE_ROWS][DOUBLE_COLS];
-    UNROLLED(r, TILE_ROWS) UNROLLED(v, 2) store(all[r] + v * WIDE_LANES, (vf)sums[r][v]);
+    UNROLLED(r, TILE_ROWS)
+        UNROLLED(v, 2) store(all[r] + v * WIDE_LANES, (vf)sums[r][v]);
     for (i64 r = 0; r < rows; r++)
         for (i64 j = 0; j < cols; j++) c[r * pitch + j] = all[r][j] + (adds ? c[r * pitch + j] : 0);
 }
@@ -66,8 +69,8 @@ static void double_gemm_task(const Call *call, i64 task, const Worker *worker) {
             for (i64 col = 0; col < cols; col += DOUBLE_COLS)
                 tile_of_doubles(c + row * p->n + col, p->n, in_place ? from : strip,
                                 in_place ? as[2] : 1, in_place ? 1 : TILE_ROWS,
-                                panels + col * depth, depth, rows,
-                                smaller(DOUBLE_COLS, cols - col), start > 0);
+                                panels + col * depth, depth, rows, smaller(DOUBLE_COLS, cols - col),
+                                start > 0);
         }
     }
 }

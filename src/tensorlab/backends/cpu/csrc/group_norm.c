@@ -56,7 +56,8 @@ static void group_norm_task(const Call *call, i64 task, const Worker *worker) {
             const float weight = channel_value(call, 1, channel, 1);
             const float bias = channel_value(call, 2, channel, 0);
             EACH_FULL_VECTOR(i, pixels)
-                store(y + k * pixels + i, standardized(load(x + k * pixels + i), s) * weight + bias);
+                store(y + k * pixels + i,
+                      standardized(load(x + k * pixels + i), s) * weight + bias);
         }
         store_group(call, 3, row, y);
     }

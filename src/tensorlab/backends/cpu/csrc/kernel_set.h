@@ -6,6 +6,7 @@
 #include "wide_math.h"
 #include "random.h"
 #include "elements.h"
+#include "short_lines.h"
 
 #include "elementwise.c"
 #include "reduce.c"

@@ -2,7 +2,8 @@
 
 PLAN(MaxPool, {
     i64 batch, channels, dtype, task_rows;
-    i64 staged_rows;  // if not 0, x is float32 with its channels first, and this many fit the workspace
+    i64 staged_rows;  // if not 0, x is float32 with its channels first, and this many fit the
+                      // workspace
     Axis axis[2];
 });
 
@@ -18,22 +19,23 @@ INLINE void max_pool_window(const Call *call, const Image *im, Place at, Taps y,
     const Line out = row_of(call->data[1], plain ? F32 : p->dtype, pixel, channels);
     const Line winners = row_of(call->data[2], I32, pixel, channels);
     i64 i = 0;
-#define POOL(vectors, has_taps)                                                              \
-    for (; i + (vectors - 1) * LANES < channels; i += vectors * LANES) {                     \
-        vf best[vectors], winner[vectors];                                                   \
-        UNROLLED(k, vectors)                                                                 \
-            best[k] = splat(-INFINITY), winner[k] = tap_lanes(y.begin * taps + x.begin);     \
-        for (i64 u = y.begin; u < y.end; u++)                                                \
-            for (i64 t = x.begin; t < x.end; t++)                                            \
-                UNROLLED(k, vectors) {                                                       \
-                    const i64 element = first + u * down + t * across + i + k * LANES;       \
-                    const vf value = fetch(&im->source, element, plain);                     \
-                    const vi wins = (value > best[k]) | (value != value);                    \
-                    best[k] = pick(wins, value, best[k]);                                    \
+#define POOL(vectors, has_taps)                                                               \
+    for (; i + (vectors - 1) * LANES < channels; i += vectors * LANES) {                      \
+        vf best[vectors], winner[vectors];                                                    \
+        UNROLLED(k, vectors)                                                                  \
+            best[k] = splat(-INFINITY), winner[k] = tap_lanes(y.begin * taps + x.begin);      \
+        for (i64 u = y.begin; u < y.end; u++)                                                 \
+            for (i64 t = x.begin; t < x.end; t++)                                             \
+                UNROLLED(k, vectors) {                                                        \
+                    const i64 element = first + u * down + t * across + i + k * LANES;        \
+                    const vf value = fetch(&im->source, element, plain);                      \
+                    const vi wins = (value > best[k]) | (value != value);                     \
+                    best[k] = pick(wins, value, best[k]);                                     \
                     if (has_taps) winner[k] = pick(wins, tap_lanes(u * taps + t), winner[k]); \
-                }                                                                            \
-        UNROLLED(k, vectors) put(out, i + k * LANES, best[k]);                               \
-        if (has_taps) UNROLLED(k, vectors) put(winners, i + k * LANES, winner[k]);           \
+                }                                                                             \
+        UNROLLED(k, vectors) put(out, i + k * LANES, best[k]);                                \
+        if (has_taps)                                                                         \
+            UNROLLED(k, vectors) put(winners, i + k * LANES, winner[k]);                      \
     }
     if (plain && call->data[2]) POOL(4, 1);
     if (plain && !call->data[2]) POOL(4, 0);
@@ -55,8 +57,9 @@ static void max_pool_task(const Call *call, i64 task, const Worker *worker) {
         if (p->staged_rows && above + bottom >= high) {
             const i64 rows = smaller(p->staged_rows, height - top);
             const char *item = call->data[0] + 4 * input_element(&im, at.item, 0, 0);
-            const float *staged = pixels_as_floats(item, F32, p->channels, height * width, top * width,
-                                                   rows * width, (float *)worker->memory);
+            const float *staged =
+                pixels_as_floats(item, F32, p->channels, height * width, top * width, rows * width,
+                                 (float *)worker->memory);
             high = above + top + rows;
             im.source.all.at = (char *)(staged - input_element(&im, at.item, top, 0));
         }

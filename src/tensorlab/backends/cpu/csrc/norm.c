@@ -25,14 +25,18 @@ INLINE Moments moments_of(Line x, i64 centered, float eps) {
                      1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + eps)};
 }
 
-// `line`, known at compile time to be whole vectors of float32 if `plain`.
+#define ANY_TYPE (-1)
+
+// `line`, known at compile time to be whole vectors of the type `plain`, unless that is ANY_TYPE.
 INLINE Line assuming(Line line, const int plain) {
-    return plain ? (Line){line.at, F32, 1, line.count / LANES * LANES} : line;
+    return plain == ANY_TYPE ? line : (Line){line.at, plain, 1, line.count / LANES * LANES};
 }
 
-INLINE int all_plain(const Rows *p) {
+// Whether the first `operands` are whole vectors of `dtype`, or absent.
+INLINE int all_plain(const Call *call, int operands, i64 dtype) {
+    const Rows *p = call->plan;
     int plain = p->cols % LANES == 0;
-    for (int i = 0; i < 6; i++) plain &= p->dtype[i] == F32;
+    for (int i = 0; i < operands; i++) plain &= !call->data[i] || p->dtype[i] == dtype;
     return plain;
 }
 
@@ -54,10 +58,12 @@ INLINE void norm_rows(const Call *call, i64 task, const int plain) {
 }
 
 static void norm_task(const Call *call, i64 task, const Worker *worker) {
-    if (all_plain(call->plan))
-        norm_rows(call, task, 1);
+    if (all_plain(call, 4, F32))
+        norm_rows(call, task, F32);
+    else if (all_plain(call, 4, BF16))
+        norm_rows(call, task, BF16);
     else
-        norm_rows(call, task, 0);
+        norm_rows(call, task, ANY_TYPE);
 }
 
 static int norm(Call *call) { return run_rows(call, norm_task); }
@@ -95,10 +101,10 @@ INLINE void norm_backward_rows(const Call *call, i64 task, const int plain) {
 }
 
 static void norm_backward_task(const Call *call, i64 task, const Worker *worker) {
-    if (all_plain(call->plan))
-        norm_backward_rows(call, task, 1);
+    if (all_plain(call, 4, F32))
+        norm_backward_rows(call, task, F32);
     else
-        norm_backward_rows(call, task, 0);
+        norm_backward_rows(call, task, ANY_TYPE);
 }
 
 static int norm_backward(Call *call) {

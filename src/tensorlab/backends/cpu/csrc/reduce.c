@@ -11,7 +11,7 @@ PLAN(Reduce, {
     i64 by_columns;  // vectors run along `inner`, rather than along `length`
     i64 item_cols;   // an item is this many results along `inner`, at most REDUCE_COLS
     i64 items, task_items;
-    i64 pieces;  // `length` is cut into these; with several, scratch is 64-bit [pieces, results]
+    i64 pieces;    // `length` is cut into these; with several, scratch is 64-bit [pieces, results]
     i64 averages;  // whether each sum is divided by `length`
     i64 checks;    // whether a sum of integers that does not fit is a fault
 });
@@ -65,9 +65,9 @@ INLINE vf reduce_run(const int kind, const char *at, const int dtype, i64 count)
     vi is_nan = {0};
 #define JOINED(a, b) \
     (kind == REDUCE_SUM ? a + b : kind == REDUCE_MAX ? greater_of(a, b) : lesser_of(a, b))
-#define TAKE(k, x)                                                      \
-    {                                                                   \
-        const vf value = x;                                             \
+#define TAKE(k, x)                                                    \
+    {                                                                 \
+        const vf value = x;                                           \
         lanes[k] = JOINED(lanes[k], value), is_nan |= value != value; \
     }
     UNROLLED(k, 4) lanes[k] = splat(neutral);
@@ -92,10 +92,10 @@ INLINE void reduce_lines_as(const int kind, const int dtype, Grid x, i64 count, 
     float buffer[RUN];
     const int in_place = dtype == BF16 || (x.dtype == F32 && x.col_stride == 1);
     const i64 pitch = x.row_stride * width_of(x.dtype);
-#define REDUCED(first, size)                                                      \
-    reduce_run(kind,                                                              \
-               in_place ? first : as_floats((Line){first, x.dtype, x.col_stride, size}, buffer).at, \
-               dtype, size)
+#define REDUCED(first, size)                                                                       \
+    reduce_run(                                                                                    \
+        kind, in_place ? first : as_floats((Line){first, x.dtype, x.col_stride, size}, buffer).at, \
+        dtype, size)
     for (i64 row = 0; length > RUN && row < count; row++)
         for (i64 i = 0; i < length; i += RUN) {
             const vf run = REDUCED(grid_from(x, row, i).at, smaller(RUN, length - i));
@@ -138,14 +138,14 @@ INLINE void take_rows(i64 kind, const int dtype, Grid x, const int count, i64 co
         const Line row = line_of(x, k, cols);
         rows[k] = dtype == BF16 ? row.at : as_floats(row, buffers[k]).at;
     }
-#define TAKE(read)                                                                \
-    {                                                                             \
-        vf total = load(run + i);                                                 \
-        if (kind == REDUCE_SUM)                                                   \
-            UNROLLED(k, count) total += read;                                     \
-        else                                                                      \
-            UNROLLED(k, count) total = maximum(total, signed_for(kind, read));    \
-        store(run + i, total);                                                    \
+#define TAKE(read)                                                             \
+    {                                                                          \
+        vf total = load(run + i);                                              \
+        if (kind == REDUCE_SUM)                                                \
+            UNROLLED(k, count) total += read;                                  \
+        else                                                                   \
+            UNROLLED(k, count) total = maximum(total, signed_for(kind, read)); \
+        store(run + i, total);                                                 \
     }
     i64 i = 0;
     for (; i + LANES <= cols; i += LANES) TAKE(load_as(rows[k] + i * width_of(dtype), dtype));
@@ -189,13 +189,20 @@ static void store_reduced(const Call *call, i64 position, double *totals, i64 co
                (const Wide *)totals, count);
 }
 
+// An item's elements, which are moved to the workspace if its columns are short lines.
+INLINE Grid by_rows(const ReduceItem *item, const Worker *worker) {
+    if (!has_short_columns(item->x, item->rows)) return item->x;
+    read_rows((float *)worker->memory, &item->x, item->rows, item->cols);
+    return (Grid){worker->memory, F32, item->cols, 1};
+}
+
 static void reduce_task(const Call *call, i64 task, const Worker *worker) {
     const Reduce *r = call->plan;
     double totals[REDUCE_COLS];
     EACH_OF_TASK(index, task / r->pieces, r->task_items, r->items) {
         const ReduceItem item = reduce_item(call, index, task % r->pieces);
         if (r->by_columns)
-            reduce_columns(r->kind, item.x, item.rows, item.cols, totals);
+            reduce_columns(r->kind, by_rows(&item, worker), item.rows, item.cols, totals);
         else
             reduce_lines(r->kind, flipped(item.x), item.cols, item.rows, totals);
         if (r->pieces == 1)
@@ -256,7 +263,8 @@ static void arg_reduce_lines(i64 kind, const ReduceItem *item, int32_t *out) {
 static void arg_reduce_task(const Call *call, i64 task, const Worker *worker) {
     const Reduce *r = call->plan;
     EACH_OF_TASK(index, task, r->task_items, r->items) {
-        const ReduceItem item = reduce_item(call, index, 0);
+        ReduceItem item = reduce_item(call, index, 0);
+        if (r->by_columns) item.x = by_rows(&item, worker);
         (r->by_columns ? arg_reduce_columns : arg_reduce_lines)(
             r->kind, &item, (int32_t *)call->data[1] + item.position);
     }

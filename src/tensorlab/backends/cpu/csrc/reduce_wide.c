@@ -47,7 +47,7 @@ INLINE Wide neutral(i64 op) {
 
 // Lanes `n` words apart change places.
 #if LANES == 16
-#define EXCHANGED(x, n) \
+#define EXCHANGED(x, n)                                                                         \
     SHUFFLE(x, x, 0 ^ n, 1 ^ n, 2 ^ n, 3 ^ n, 4 ^ n, 5 ^ n, 6 ^ n, 7 ^ n, 8 ^ n, 9 ^ n, 10 ^ n, \
             11 ^ n, 12 ^ n, 13 ^ n, 14 ^ n, 15 ^ n)
 #elif LANES == 8
@@ -66,20 +66,11 @@ INLINE Wide folded_lanes(const int op, vf64 x) {
     return (Wide){.whole = ((vi64)folded(op, x, (vf64)EXCHANGED((vf)x, 2)))[0]};
 }
 
-INLINE vi64 wide_lane_numbers(void) {
-    vi64 numbers = {0};
-    UNROLLED(l, WIDE_LANES) numbers[l] = l;
-    return numbers;
-}
-
 // The vector at element `i` of a dense line, whose type is one that `fold` reads in place.
 INLINE vf64 load_wide(const char *at, const int dtype, i64 i) {
     if (dtype == F32) return floats_widened(*(const half_vf *)(at + 4 * i));
     if (dtype == I32) return (vf64)ints_widened(*(const half_vi *)(at + 4 * i));
-    if (dtype != U8) return (vf64)load(at + 8 * i);
-    uint64_t bytes = 0;
-    memcpy(&bytes, at + i, WIDE_LANES);
-    return (vf64)(((vu64){0} + bytes) >> (vu64)(8 * wide_lane_numbers()) & 255);
+    return (vf64)load(at + 8 * i);
 }
 
 // Dense lines, of at least WIDE_LANES elements each, on their way into totals.
@@ -97,26 +88,28 @@ INLINE void fold_as(const int op, const int dtype, Folding *job) {
     const Folding f = *job;
     const i64 whole = f.length / WIDE_LANES * WIDE_LANES, last = f.length - WIDE_LANES;
     const vf64 nothing = wide_splat(neutral(op));
-    const vi64 is_new = wide_lane_numbers() >= whole - last;  // in the vector at `last`
+    const vi is_new = lane_numbers() >= (int32_t)(2 * (whole - last));  // in the vector at `last`
+    const i64 ahead = f.pitch == f.length * width_of(dtype) ? 4 * width_of(dtype) : 0;
     vu64 far = {0};
-#define TAKE(total, x)                                                        \
-    {                                                                         \
-        const vf64 value = x;                                                 \
-        if (op == REDUCE_SUM && dtype == I64) far |= (vu64)value + f.reach;   \
-        total = folded(op, total, value);                                     \
+#define TAKE(total, x)                                                      \
+    {                                                                       \
+        const vf64 value = x;                                               \
+        if (op == REDUCE_SUM && dtype == I64) far |= (vu64)value + f.reach; \
+        total = folded(op, total, value);                                   \
     }
-#define TAKE_ROWS(count)                                                               \
-    for (; line + count <= f.lines; line += count, at += count * f.pitch) {            \
-        for (i64 i = 0; i < whole; i += WIDE_LANES) {                                  \
-            vf64 total = (vf64)load(f.totals + i);                                     \
-            UNROLLED(k, count) TAKE(total, load_wide(at + k * f.pitch, dtype, i));     \
-            store(f.totals + i, (vf)total);                                            \
-        }                                                                              \
-        if (whole == f.length) continue;                                               \
-        vf64 total = (vf64)load(f.totals + last);                                      \
-        UNROLLED(k, count)                                                             \
-            TAKE(total, PICK64(is_new, load_wide(at + k * f.pitch, dtype, last), nothing)); \
-        store(f.totals + last, (vf)total);                                             \
+#define TAKE_ROWS(count)                                                                          \
+    for (; line + count <= f.lines; line += count, at += count * f.pitch) {                       \
+        for (i64 i = 0; i < whole; i += WIDE_LANES) {                                             \
+            UNROLLED(k, count / 2) __builtin_prefetch(at + count * f.pitch + i * ahead + 64 * k); \
+            vf64 total = (vf64)load(f.totals + i);                                                \
+            UNROLLED(k, count) TAKE(total, load_wide(at + k * f.pitch, dtype, i));                \
+            store(f.totals + i, (vf)total);                                                       \
+        }                                                                                         \
+        if (whole == f.length) continue;                                                          \
+        vf64 total = (vf64)load(f.totals + last);                                                 \
+        UNROLLED(k, count)                                                                        \
+            TAKE(total, PICK64(is_new, load_wide(at + k * f.pitch, dtype, last), nothing));       \
+        store(f.totals + last, (vf)total);                                                        \
     }
     const char *at = f.at;
     i64 line = 0;
@@ -139,12 +132,50 @@ INLINE void fold_as(const int op, const int dtype, Folding *job) {
 #undef TAKE
 }
 
+// The same for bytes, which stay narrow: a sum of 256 of them fits 16 bits.
+INLINE void fold_bytes(const int op, const Folding *job) {
+    const Folding f = *job;
+#define FOLDED(a, b) (op == REDUCE_SUM ? a + b : op == REDUCE_MAX ? (a > b ? a : b) : a < b ? a : b)
+#define FOLD_BYTES(T)                                                                              \
+    for (i64 first = 0; f.by_columns && first < f.lines; first += 256) {                           \
+        T run[REDUCE_COLS];                                                                        \
+        for (i64 i = 0; i < f.length; i++) run[i] = op == REDUCE_MIN ? 255 : 0;                    \
+        for (i64 line = first; line < smaller(first + 256, f.lines); line++) {                     \
+            const uint8_t *x = (const uint8_t *)f.at + line * f.pitch;                             \
+            for (i64 i = 0; i < f.length; i++) run[i] = FOLDED(run[i], x[i]);                      \
+        }                                                                                          \
+        i64 *totals = (i64 *)f.totals;                                                             \
+        for (i64 i = 0; i < f.length; i++) totals[i] = FOLDED(totals[i], run[i]);                  \
+    }                                                                                              \
+    for (i64 line = 0; !f.by_columns && line < f.lines; line++) {                                  \
+        const uint8_t *x = (const uint8_t *)f.at + line * f.pitch;                                 \
+        const i64 step = op == REDUCE_SUM ? 256 : f.length;                                        \
+        i64 total = 0;                                                                             \
+        for (i64 first = 0; first < f.length; first += step) {                                     \
+            T run = op == REDUCE_MIN ? 255 : 0;                                                    \
+            for (i64 i = first; i < smaller(first + step, f.length); i++) run = FOLDED(run, x[i]); \
+            total += run;                                                                          \
+        }                                                                                          \
+        f.totals[line].whole = total;                                                              \
+    }
+    if (op == REDUCE_SUM) {
+        FOLD_BYTES(uint16_t);
+    } else {
+        FOLD_BYTES(uint8_t);
+    }
+#undef FOLD_BYTES
+#undef FOLDED
+}
+
 // Folds lines into the totals of their columns, or sets the total of each line. Returns 0 if lines
 // of this type have to be widened first.
 static int fold_in_place(i64 op, i64 dtype, Folding *job) {
+    if (dtype == U8 && op == REDUCE_SUM) return fold_bytes(REDUCE_SUM, job), 1;
+    if (dtype == U8 && op == REDUCE_MAX) return fold_bytes(REDUCE_MAX, job), 1;
+    if (dtype == U8 && op == REDUCE_MIN) return fold_bytes(REDUCE_MIN, job), 1;
 #define FOLDS(known_op, known_dtype) \
     if (op == known_op && dtype == known_dtype) return fold_as(known_op, known_dtype, job), 1
-#define KIND(kind) \
+#define KIND(kind)    \
     FOLDS(kind, I64); \
     FOLDS(OF_DOUBLES + kind, F64)
     KIND(REDUCE_SUM);
@@ -152,7 +183,6 @@ static int fold_in_place(i64 op, i64 dtype, Folding *job) {
     KIND(REDUCE_MAX);
     KIND(REDUCE_MIN);
     FOLDS(REDUCE_SUM, I32);
-    FOLDS(REDUCE_SUM, U8);
     FOLDS(OF_DOUBLES + REDUCE_PROD, F32);
     return 0;
 #undef KIND

@@ -27,16 +27,17 @@ INLINE void blend(float *to, const float *from, i64 pitch, const Blend *b, const
     const Share *first = shares + b->first, *end = shares + b->end;
     const float divisor = float_in(b->divisor);
     i64 i = 0;
-#define BLEND(vectors)                                                                     \
-    for (; i + (vectors - 1) * LANES < count; i += vectors * LANES) {                      \
-        vf sums[vectors];                                                                  \
-        UNROLLED(k, vectors) sums[k] = splat(first == end ? 0.0f : -0.0f);                 \
-        for (const Share *s = first; s < end; s++) {                                       \
-            const float *at = from + s->pixel * pitch + i, weight = float_in(s->weight);   \
-            UNROLLED(k, vectors) sums[k] += load(at + k * LANES) * weight;                 \
-        }                                                                                  \
-        if (divisor != 1) UNROLLED(k, vectors) sums[k] /= divisor;                         \
-        UNROLLED(k, vectors) store(to + i + k * LANES, sums[k]);                           \
+#define BLEND(vectors)                                                                   \
+    for (; i + (vectors - 1) * LANES < count; i += vectors * LANES) {                    \
+        vf sums[vectors];                                                                \
+        UNROLLED(k, vectors) sums[k] = splat(first == end ? 0.0f : -0.0f);               \
+        for (const Share *s = first; s < end; s++) {                                     \
+            const float *at = from + s->pixel * pitch + i, weight = float_in(s->weight); \
+            UNROLLED(k, vectors) sums[k] += load(at + k * LANES) * weight;               \
+        }                                                                                \
+        if (divisor != 1)                                                                \
+            UNROLLED(k, vectors) sums[k] /= divisor;                                     \
+        UNROLLED(k, vectors) store(to + i + k * LANES, sums[k]);                         \
     }
     BLEND(4);
     BLEND(2);
@@ -61,7 +62,8 @@ static void resample_task(const Call *call, i64 task, const Worker *worker) {
     const Resample *p = call->plan;
     const Blend *rows = (const Blend *)(p + 1), *cols = rows + p->new[0];
     const Share *shares = (const Share *)(cols + p->new[1]);
-    const i64 channels = p->channels, old_row = p->old[1] * channels, new_row = p->new[1] * channels;
+    const i64 channels = p->channels, old_row = p->old[1] * channels,
+              new_row = p->new[1] * channels;
     const i64 bands = parts_of(p->new[0], p->band_rows);
     const int in_place = p->dtype == F32 && channels % LANES == 0;
     float *summed = (float *)worker->memory, *results = summed + round_up(old_row, LANES) + LANES;

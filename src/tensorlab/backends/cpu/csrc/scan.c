@@ -12,7 +12,7 @@ PLAN(Scan, {
     i64 dtype, out_dtype;
     i64 outer, length, inner, stride[3], factor_stride[3];
     i64 item_lines;  // if not 0, `inner` is 1 and an item is this many short lines
-    i64 in_squares;  // whether those are dense floats, which may then be of any length
+    i64 in_squares;  // whether those are adjacent floats, which may then be of any length
     i64 item_cols;   // otherwise it is this many columns at one `outer`
     i64 items, task_items;
     i64 chunk;     // rows; with several chunks, an item has all the columns
@@ -109,16 +109,23 @@ INLINE vf joined_halves(half_vf low, half_vf high) {
 #endif
 }
 
-// Scans up to LANES dense lines side by side, in squares that are transposed there and back.
-INLINE void scan_float_squares(const int kind, float *to, const float *x, i64 pitch, i64 lines,
-                               i64 length) {
+// Scans up to LANES lines side by side, in squares that are transposed there and back. The `step`
+// along a line is 1, or -1 as in a gradient.
+INLINE void scan_float_squares(const int kind, float *to, const float *x, i64 pitch, i64 step,
+                               i64 lines, i64 length) {
     vf64 totals[2];
     UNROLLED(h, 2) totals[h] = splat64(kind == SCAN_PRODUCT ? 1 : -0.0);
     i64 i = 0;
     for (; i + LANES <= length; i += LANES) {
         vf square[LANES];
         half_vf halves[LANES][2];
-        UNROLLED(k, LANES) square[k] = load(x + smaller(k, lines - 1) * pitch + i);
+        UNROLLED(k, LANES * LANES / 16) {  // the processor does not foresee so many short streams
+            __builtin_prefetch(x + (pitch + i) * LANES + 16 * k);
+            __builtin_prefetch(to + (length + i) * LANES + 16 * k, 1);
+        }
+        const float *first = step == 1 ? x + i : x - i - (LANES - 1);
+        UNROLLED(k, LANES) square[k] = load(first + smaller(k, lines - 1) * pitch);
+        if (step != 1) UNROLLED(k, LANES) square[k] = SHUFFLE(square[k], square[k], LANES_REVERSED);
         transpose(square);
         memcpy(halves, square, sizeof square);
         UNROLLED(k, LANES) UNROLLED(h, 2) {
@@ -134,7 +141,8 @@ INLINE void scan_float_squares(const int kind, float *to, const float *x, i64 pi
     memcpy(each, totals, sizeof each);
     for (; i < length; i++)
         for (i64 k = 0; k < lines; k++) {
-            each[k] = kind == SCAN_PRODUCT ? each[k] * x[k * pitch + i] : each[k] + x[k * pitch + i];
+            const float next = x[k * pitch + i * step];
+            each[k] = kind == SCAN_PRODUCT ? each[k] * next : each[k] + next;
             to[k * length + i] = (float)each[k];
         }
 }
@@ -201,9 +209,9 @@ static void scan_short_lines(const Scanning *s, i64 item) {
             float *to = (float *)s->out + a * length;
             const i64 some = smaller(LANES, first + lines - a);
             if (p->kind == SCAN_SUM)
-                scan_float_squares(SCAN_SUM, to, x, p->stride[0], some, length);
+                scan_float_squares(SCAN_SUM, to, x, p->stride[0], p->stride[1], some, length);
             else
-                scan_float_squares(SCAN_PRODUCT, to, x, p->stride[0], some, length);
+                scan_float_squares(SCAN_PRODUCT, to, x, p->stride[0], p->stride[1], some, length);
         }
         return;
     }

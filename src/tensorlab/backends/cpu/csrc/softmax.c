@@ -1,5 +1,6 @@
-// Softmax and cross-entropy. A row stays in the cache, so reading it again costs less than saving
-// anything about it would.
+// Softmax and cross-entropy, on the passes of statistics.c. A batch of rows stays in the cache, so
+// reading it again costs less than saving anything about it would. A row of halves must fit the
+// workspace as floats.
 
 // The plan of a kernel that works on each row of dense [rows, cols] operands.
 PLAN(Rows, {
@@ -20,41 +21,20 @@ static int run_rows(Call *call, Task *task) {
     return 0;
 }
 
-typedef struct {
-    float largest, total;  // total is the sum of exp(x - largest)
-} Spread;
+// `line`, known at compile time to be dense float32 if `plain`.
+INLINE Line of_floats(Line x, const int plain) { return plain ? (Line){x.at, F32, 1, x.count} : x; }
 
-// With `powers`, this also stores each exp(x - largest) there.
-INLINE Spread spread_as(Line x, const Line *powers) {
-    vf best = splat(-INFINITY);
-    EACH_VECTOR(i, x.count) best = greater_of(first_lanes(get(x, i), x.count - i, -INFINITY), best);
-    const float largest = lane_greatest(best);  // a NaN shows in the total
-    Sum sum = {0};
-    EACH_VECTOR(i, x.count) {
-        const vf power = exp_weight(get(x, i) - largest);
-        if (powers) put(*powers, i, power);
-        sum_add(&sum, first_lanes(power, x.count - i, 0));
-    }
-    return (Spread){largest, (float)sum_total(&sum)};
+// An operand from `row` on.
+INLINE Grid operand_rows(const Call *call, int position, i64 row) {
+    const Line first = operand_row(call, position, row);
+    return (Grid){first.at, first.dtype, first.count, 1};
 }
 
-// A dense row, known at compile time to be float32.
-INLINE Line of_floats(Line x) { return (Line){x.at, F32, 1, x.count}; }
-
-INLINE Spread spread_of(Line x) {
-    return x.dtype == F32 ? spread_as(of_floats(x), NULL) : spread_as(x, NULL);
-}
-
-// If `y` is float32 it `keeps` the powers, which are then not computed twice.
-INLINE void softmax_row(Line x, Line y, i64 logarithm, const int keeps) {
-    const Spread s = keeps && !logarithm ? spread_as(x, &y) : spread_of(x);
-    const float factor = logarithm ? logf(s.total) : 1 / s.total;
-    if (logarithm)
-        EACH_VECTOR(i, x.count) put(y, i, (get(x, i) - s.largest) - factor);
-    else
-        EACH_VECTOR(i, x.count)
-            put(y, i, (keeps ? get(y, i) : exp_weight(get(x, i) - s.largest)) * factor);
-}
+// The rows of a task, in batches of `count` from `row` on.
+#define EACH_BATCH(row, count, p, task)                                                     \
+    for (i64 row = (task) * (p)->task_rows, end = smaller(row + (p)->task_rows, (p)->rows), \
+             most = smaller(parts_of(4096, (p)->cols), REDUCE_COLS), count;                 \
+         (count = smaller(most, end - row)) > 0; row += count)
 
 // A row of doubles. Its last vector is filled up with -inf.
 static void softmax_doubles(const double *x, double *y, i64 count, i64 logarithm) {
@@ -83,31 +63,26 @@ static void softmax_doubles(const double *x, double *y, i64 count, i64 logarithm
     for (i64 i = 0; i < count; i++) y[i] = logarithm ? (x[i] - largest) - factor : y[i] * factor;
 }
 
-// Rows of halves go through the workspace as floats, if they fit.
 static void softmax_task(const Call *call, i64 task, const Worker *worker) {
     const Rows *p = call->plan;
-    EACH_OF_TASK(row, task, p->task_rows, p->rows) {
-        const Line x = operand_row(call, 0, row), y = operand_row(call, 1, row);
-        if (x.dtype == F64) {
-            softmax_doubles((const double *)x.at, (double *)y.at, x.count, p->option);
-            continue;
-        }
-        if (4 * x.count > WORKSPACE_BYTES && (x.dtype != F32 || y.dtype != F32)) {
-            softmax_row(x, y, p->option, 0);
-            continue;
-        }
-        const Line floats = row_of(y.dtype == F32 ? y.at : worker->memory, F32, 0, x.count);
-        softmax_row(as_floats(x, (float *)worker->memory), floats, p->option, 1);
-        if (y.dtype != F32) copy_line(y, floats);
+    if (p->dtype[0] == F64) {
+        EACH_OF_TASK(row, task, p->task_rows, p->rows)
+            softmax_doubles((const double *)operand_row(call, 0, row).at,
+                            (double *)operand_row(call, 1, row).at, p->cols, p->option);
+        return;
     }
+    EACH_BATCH(row, count, p, task)
+    rescale_columns(p->option ? RESCALE_LOG_SOFTMAX : RESCALE_SOFTMAX,
+                    flipped(operand_rows(call, 0, row)), flipped(operand_rows(call, 1, row)),
+                    p->cols, count, p->cols < 16, 0, worker);
 }
 
-static void softmax_backward_task(const Call *call, i64 task, const Worker *worker) {
+INLINE void softmax_backward_rows(const Call *call, i64 task, const int plain) {
     const Rows *p = call->plan;
     EACH_OF_TASK(row, task, p->task_rows, p->rows) {
-        const Line y = operand_row(call, 0, row);
-        const Line dy = operand_row(call, 1, row);
-        const Line dx = operand_row(call, 2, row);
+        const Line y = of_floats(operand_row(call, 0, row), plain);
+        const Line dy = of_floats(operand_row(call, 1, row), plain);
+        const Line dx = of_floats(operand_row(call, 2, row), plain);
         Sum sum = {0};
         EACH_VECTOR(i, y.count) sum_add(&sum, p->option ? get(dy, i) : get(dy, i) * get(y, i));
         const float total = (float)sum_total(&sum);
@@ -116,6 +91,14 @@ static void softmax_backward_task(const Call *call, i64 task, const Worker *work
         else
             EACH_VECTOR(i, y.count) put(dx, i, get(y, i) * (get(dy, i) - total));
     }
+}
+
+static void softmax_backward_task(const Call *call, i64 task, const Worker *worker) {
+    const i64 *dtype = ((const Rows *)call->plan)->dtype;
+    if (dtype[0] == F32 && dtype[1] == F32 && dtype[2] == F32)
+        softmax_backward_rows(call, task, 1);
+    else
+        softmax_backward_rows(call, task, 0);
 }
 
 static int softmax(Call *call) { return run_rows(call, softmax_task); }
@@ -131,34 +114,57 @@ static int has_bad_target(Call *call) {
     return 0;
 }
 
+INLINE int ignores_all(const Rows *p, const int32_t *targets, i64 count) {
+    while (count && targets[count - 1] == p->option) count--;
+    return !count;
+}
+
 static void cross_entropy_task(const Call *call, i64 task, const Worker *worker) {
     const Rows *p = call->plan;
-    float *losses = (float *)call->data[2], *counted = (float *)call->data[3];
-    EACH_OF_TASK(row, task, p->task_rows, p->rows) {
-        const i64 target = ((const int32_t *)call->data[1])[row];
-        losses[row] = counted[row] = 0;
-        if (target == p->option) continue;
-        const Line x = operand_row(call, 0, row);
-        const Spread s = spread_of(x);
-        losses[row] = logf(s.total) - (get_one(x, target) - s.largest), counted[row] = 1;
+    EACH_BATCH(row, count, p, task) {
+        const int32_t *targets = (const int32_t *)call->data[1] + row;
+        float *losses = (float *)call->data[2] + row, *counted = (float *)call->data[3] + row;
+        for (i64 i = 0; i < count; i++) losses[i] = 0, counted[i] = targets[i] != p->option;
+        if (ignores_all(p, targets, count)) continue;
+        const Grid logits = operand_rows(call, 0, row);
+        const Floats x = read_floats(&logits, count, p->cols, worker);
+        Summary s;
+        summarize(STATISTIC_LOGSUMEXP, &x, 0, NULL, &s);
+        float logs[REDUCE_COLS];
+        for (i64 i = 0; i < count; i++) logs[i] = (float)s.total[i];
+        take_logs(logs, count);
+        for (i64 i = 0; i < count; i++)
+            if (counted[i])
+                losses[i] = logs[i] - (x.at[i * x.pitch + targets[i]] - (float)s.centre[i]);
     }
 }
 
 static void cross_entropy_backward_task(const Call *call, i64 task, const Worker *worker) {
     const Rows *p = call->plan;
-    EACH_OF_TASK(row, task, p->task_rows, p->rows) {
-        const i64 target = ((const int32_t *)call->data[1])[row];
-        const Line x = operand_row(call, 0, row), dx = operand_row(call, 3, row);
-        if (target == p->option) {
-            memset(dx.at, 0, dx.count * width_of(dx.dtype));
+    const Line dlosses = {call->data[2], p->dtype[2], p->stride, p->rows};
+    EACH_BATCH(row, count, p, task) {
+        const int32_t *targets = (const int32_t *)call->data[1] + row;
+        const Grid logits = operand_rows(call, 0, row), out = operand_rows(call, 3, row);
+        if (ignores_all(p, targets, count)) {
+            memset(out.at, 0, count * p->cols * width_of(out.dtype));
             continue;
         }
-        const Spread s = spread_of(x);
-        const float dloss = get_one((Line){call->data[2], p->dtype[2], p->stride, p->rows}, row);
-        const float factor = dloss / s.total;
-        EACH_VECTOR(i, x.count) put(dx, i, exp_weight(get(x, i) - s.largest) * factor);
-        put_one(dx, target,
-                (exp_weight(splat(get_one(x, target) - s.largest))[0] / s.total - 1) * dloss);
+        const Floats x = read_floats(&logits, count, p->cols, worker);
+        const Floats dx = floats_for(out, count, p->cols, worker);
+        Summary s;
+        summarize(RESCALE_SOFTMAX, &x, 0, &dx, &s);
+        for (i64 i = 0; i < count; i++) {
+            float *powers = dx.at + i * dx.pitch;
+            if (targets[i] == p->option) {
+                memset(powers, 0, 4 * p->cols);
+                continue;
+            }
+            const float dloss = get_one(dlosses, row + i), total = (float)s.total[i];
+            const float own = (powers[targets[i]] / total - 1) * dloss, factor = dloss / total;
+            for (i64 j = 0; j < p->cols; j++) powers[j] *= factor;
+            powers[targets[i]] = own;
+        }
+        write_floats(&out, dx);
     }
 }
 

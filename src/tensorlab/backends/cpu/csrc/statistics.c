@@ -32,7 +32,6 @@ typedef struct {
     double centre[REDUCE_COLS], total[REDUCE_COLS];
 } Summary;
 
-INLINE Line floats_line(Floats x, i64 line) { return row_of(x.at + line * x.pitch, F32, 0, x.length); }
 INLINE Grid floats_grid(Floats x) { return (Grid){(char *)x.at, F32, x.pitch, 1}; }
 
 // `x` itself if it is such lines, and else room for them in the workspace.
@@ -55,10 +54,10 @@ INLINE void squares_of_line(const float *x, i64 count, const int centred, double
                             double *mean, double *total) {
     const double first = centred ? x[0] : 0;
     vf64 gaps[4] = {{0}}, squares[4] = {{0}};
-#define TAKE(k, i)                                                  \
-    {                                                               \
+#define TAKE(k, i)                                                   \
+    {                                                                \
         const vf64 gap = load_wide((const char *)x, F32, i) - first; \
-        gaps[k] += gap, squares[k] += gap * gap;                    \
+        gaps[k] += gap, squares[k] += gap * gap;                     \
     }
     i64 i = 0;
     for (; i + 4 * WIDE_LANES <= count; i += 4 * WIDE_LANES)
@@ -67,7 +66,8 @@ INLINE void squares_of_line(const float *x, i64 count, const int centred, double
 #undef TAKE
     const int op = OF_DOUBLES + REDUCE_SUM;
     double gap_sum = folded_lanes(op, (gaps[0] + gaps[1]) + (gaps[2] + gaps[3])).real;
-    double square_sum = folded_lanes(op, (squares[0] + squares[1]) + (squares[2] + squares[3])).real;
+    double square_sum =
+        folded_lanes(op, (squares[0] + squares[1]) + (squares[2] + squares[3])).real;
     for (; i < count; i++) gap_sum += x[i] - first, square_sum += (x[i] - first) * (x[i] - first);
     settle_gaps(first, centred ? gap_sum : 0, square_sum, share, mean, total);
 }
@@ -76,25 +76,25 @@ INLINE void squares_of_columns(Floats x, const int centred, Summary *s) {
     double gaps[REDUCE_COLS], *first = s->centre, *squares = s->total;
     for (i64 i = 0; i < x.length; i++) first[i] = centred ? x.at[i] : 0, gaps[i] = squares[i] = 0;
     i64 line = 0;
-#define TAKE_LINES(count)                                                                  \
-    for (; line + count <= x.lines; line += count) {                                       \
-        const float *at = x.at + line * x.pitch;                                           \
-        i64 i = 0;                                                                         \
-        for (; i + WIDE_LANES <= x.length; i += WIDE_LANES) {                              \
-            const vf64 centre = centred ? (vf64)load(first + i) : (vf64){0};               \
-            vf64 sum = (vf64)load(gaps + i), square = (vf64)load(squares + i);             \
-            UNROLLED(k, count) {                                                           \
+#define TAKE_LINES(count)                                                                      \
+    for (; line + count <= x.lines; line += count) {                                           \
+        const float *at = x.at + line * x.pitch;                                               \
+        i64 i = 0;                                                                             \
+        for (; i + WIDE_LANES <= x.length; i += WIDE_LANES) {                                  \
+            const vf64 centre = centred ? (vf64)load(first + i) : (vf64){0};                   \
+            vf64 sum = (vf64)load(gaps + i), square = (vf64)load(squares + i);                 \
+            UNROLLED(k, count) {                                                               \
                 const vf64 gap = load_wide((const char *)(at + k * x.pitch), F32, i) - centre; \
-                sum += gap, square += gap * gap;                                           \
-            }                                                                              \
-            if (centred) store(gaps + i, (vf)sum);                                         \
-            store(squares + i, (vf)square);                                                \
-        }                                                                                  \
-        for (; i < x.length; i++)                                                          \
-            UNROLLED(k, count) {                                                           \
-                const double gap = at[k * x.pitch + i] - first[i];                         \
-                gaps[i] += gap, squares[i] += gap * gap;                                   \
-            }                                                                              \
+                sum += gap, square += gap * gap;                                               \
+            }                                                                                  \
+            if (centred) store(gaps + i, (vf)sum);                                             \
+            store(squares + i, (vf)square);                                                    \
+        }                                                                                      \
+        for (; i < x.length; i++)                                                              \
+            UNROLLED(k, count) {                                                               \
+                const double gap = at[k * x.pitch + i] - first[i];                             \
+                gaps[i] += gap, squares[i] += gap * gap;                                       \
+            }                                                                                  \
     }
     TAKE_LINES(4);
     TAKE_LINES(1);
@@ -112,15 +112,17 @@ INLINE void sum_squares_of(Floats x, int by_columns, const int centred, Summary 
 
 // Runs the statement for each vector of `x`, with `count` as the number of its lanes that are in
 // the line. Whole vectors have a loop of their own.
-#define EACH_PART(i, count, length, ...)                \
-    {                                                   \
-        i64 i = 0;                                      \
-        for (; i + LANES <= (length); i += LANES) {     \
-            const i64 count = LANES;                    \
-            __VA_ARGS__;                                \
-        }                                               \
-        const i64 count = (length) - i;                 \
-        if (count) { __VA_ARGS__; }                     \
+#define EACH_PART(i, count, length, ...)            \
+    {                                               \
+        i64 i = 0;                                  \
+        for (; i + LANES <= (length); i += LANES) { \
+            const i64 count = LANES;                \
+            __VA_ARGS__;                            \
+        }                                           \
+        const i64 count = (length) - i;             \
+        if (count) {                                \
+            __VA_ARGS__;                            \
+        }                                           \
     }
 
 INLINE vf load_part(const float *at, i64 count) { return get(row_of(at, F32, 0, count), 0); }
@@ -139,9 +141,11 @@ INLINE void sum_powers_of(Floats x, int by_columns, const int keeps, Floats y, S
         const float *from = x.at + line * x.pitch;
         float *to = y.at + line * y.pitch;
         if (by_columns) {
-            if (line % REDUCE_RUN == 0) EACH_VECTOR(i, x.length) store(run + i, splat(0));
+            if (line % REDUCE_RUN == 0)
+                EACH_VECTOR(i, x.length) store(run + i, splat(0));
             EACH_PART(i, count, x.length, {
-                const vf power = exp_weight(load_part(from + i, count) - load_part(tops + i, count));
+                const vf power =
+                    exp_weight(load_part(from + i, count) - load_part(tops + i, count));
                 if (keeps) store_part(to + i, count, power);
                 store(run + i, load(run + i) + power);
             });
@@ -205,56 +209,84 @@ INLINE void rescale(const int kind, Floats x, int by_columns, Floats y, const Su
     for (i64 line = 0; line < x.lines; line++) {
         const float *from = x.at + line * x.pitch;
         float *to = y.at + line * y.pitch;
-#define RESCALE(first, second)   \
-    EACH_PART(i, count, x.length, \
-              store_part(to + i, count, rescaled(kind, load_part(from + i, count), first, second)))
-        if (by_columns) RESCALE(load_part(a + i, count), load_part(b + i, count))
-        else RESCALE(splat(a[line]), splat(b[line]))
+#define RESCALE(first, second) \
+    EACH_PART(                 \
+        i, count, x.length,    \
+        store_part(to + i, count, rescaled(kind, load_part(from + i, count), first, second)))
+        if (by_columns)
+            RESCALE(load_part(a + i, count), load_part(b + i, count))
+        else
+            RESCALE(splat(a[line]), splat(b[line]))
 #undef RESCALE
     }
+}
+
+// [lines, length] elements of any float type and strides, as floats.
+INLINE Floats read_floats(const Grid *x, i64 lines, i64 length, const Worker *worker) {
+    const Floats floats = floats_for(*x, lines, length, worker);
+    if ((char *)floats.at != x->at) read_rows(floats.at, x, lines, length);
+    return floats;
+}
+
+// Completes a write to what `floats_for` gave.
+INLINE void write_floats(const Grid *y, Floats floats) {
+    if ((char *)floats.at != y->at) write_rows(y, floats.at, floats.lines, floats.length);
+}
+
+// A softmax also leaves its powers in `y`.
+static void summarize(i64 kind, const Floats *x, int by_columns, const Floats *y, Summary *s) {
+    if (kind <= STATISTIC_STD)
+        sum_squares_of(*x, by_columns, 1, s);
+    else if (kind == STATISTIC_NORM || kind == RESCALE_NORMALIZE)
+        sum_squares_of(*x, by_columns, 0, s);
+    else if (kind == RESCALE_SOFTMAX)
+        sum_powers_of(*x, by_columns, 1, *y, s);
+    else
+        sum_powers_of(*x, by_columns, 0, *x, s);
+}
+
+// Rescales each column of x [rows, cols], with vectors along its rows if `by_columns`.
+static void rescale_columns(i64 kind, Grid source, Grid target, i64 rows, i64 cols, int by_columns,
+                            double least, const Worker *worker) {
+    if (!by_columns) source = flipped(source), target = flipped(target);
+    const i64 lines = by_columns ? rows : cols, length = by_columns ? cols : rows;
+    const Floats x = read_floats(&source, lines, length, worker);
+    const Floats y = floats_for(target, lines, length, worker);
+    Summary s;
+    summarize(kind, &x, by_columns, &y, &s);
+    if (kind == RESCALE_NORMALIZE)
+        rescale(RESCALE_NORMALIZE, x, by_columns, y, &s, least);
+    else if (kind == RESCALE_SOFTMAX)
+        rescale(RESCALE_SOFTMAX, y, by_columns, y, &s, 0);
+    else
+        rescale(RESCALE_LOG_SOFTMAX, x, by_columns, y, &s, 0);
+    write_floats(&target, y);
 }
 
 static void statistic_task(const Call *call, i64 task, const Worker *worker) {
     const Statistic *p = call->plan;
     const Reduce *r = &p->reduce;
-    const int by_columns = (int)r->by_columns, kind = (int)r->kind;
-    Summary s;
+    const int by_columns = (int)r->by_columns;
     EACH_OF_TASK(index, task / r->pieces, r->task_items, r->items) {
         const ReduceItem item = reduce_item(call, index, task % r->pieces);
-        const i64 lines = by_columns ? item.rows : item.cols;
-        const i64 length = by_columns ? item.cols : item.rows;
-        const Grid source = by_columns ? item.x : flipped(item.x);
-        const Floats x = floats_for(source, lines, length, worker);
-        if ((char *)x.at != source.at) copy_block(floats_grid(x), source, lines, length);
-        Grid target = {call->data[1], r->out_dtype, p->out_stride[1], p->out_stride[2]};
-        target.at += item.position / r->inner * p->out_stride[0] * width_of(target.dtype);
-        target = grid_from(target, 0, item.position % r->inner);
-        target = by_columns ? target : flipped(target);
-        const Floats y = floats_for(target, lines, length, worker);
-
-        if (kind <= STATISTIC_STD)
-            sum_squares_of(x, by_columns, 1, &s);
-        else if (kind == STATISTIC_NORM || kind == RESCALE_NORMALIZE)
-            sum_squares_of(x, by_columns, 0, &s);
-        else if (kind == RESCALE_SOFTMAX)
-            sum_powers_of(x, by_columns, 1, y, &s);
-        else
-            sum_powers_of(x, by_columns, 0, y, &s);
-
-        if (kind == RESCALE_NORMALIZE) {
-            rescale(RESCALE_NORMALIZE, x, by_columns, y, &s, ((Wide){.whole = p->number}).real);
-        } else if (kind == RESCALE_SOFTMAX) {
-            rescale(RESCALE_SOFTMAX, y, by_columns, y, &s, 0);
-        } else if (kind == RESCALE_LOG_SOFTMAX) {
-            rescale(RESCALE_LOG_SOFTMAX, x, by_columns, y, &s, 0);
-        } else if (r->pieces == 1) {
+        if (r->kind >= RESCALE_NORMALIZE) {
+            Grid y = {call->data[1], r->out_dtype, p->out_stride[1], p->out_stride[2]};
+            y.at += item.position / r->inner * p->out_stride[0] * width_of(y.dtype);
+            rescale_columns(r->kind, item.x, grid_from(y, 0, item.position % r->inner), item.rows,
+                            item.cols, by_columns, ((Wide){.whole = p->number}).real, worker);
+            continue;
+        }
+        const Grid lines = flipped(item.x);
+        const Floats x = by_columns ? read_floats(&item.x, item.rows, item.cols, worker)
+                                    : read_floats(&lines, item.cols, item.rows, worker);
+        Summary s;
+        summarize(r->kind, &x, by_columns, NULL, &s);
+        if (r->pieces == 1) {
             store_statistic(call, item.position, s.centre, s.total, item.cols);
         } else {
             memcpy(item.share, s.centre, 8 * item.cols);
             memcpy((double *)item.share + r->pieces * r->outer * r->inner, s.total, 8 * item.cols);
         }
-        if (kind >= RESCALE_NORMALIZE && (char *)y.at != target.at)
-            copy_block(target, floats_grid(y), lines, length);
     }
 }
 
@@ -262,7 +294,8 @@ static void statistic_task(const Call *call, i64 task, const Worker *worker) {
 static void join_pieces(const Reduce *r, double *centre, double *total) {
     const i64 results = r->outer * r->inner;
     for (i64 piece = 1; piece < r->pieces; piece++) {
-        const double *other_centre = centre + piece * results, *other_total = total + piece * results;
+        const double *other_centre = centre + piece * results,
+                     *other_total = total + piece * results;
         const double before = r->length * piece / r->pieces;
         const double share = 1 - before / (r->length * (piece + 1) / r->pieces);  // of this piece
         for (i64 i = 0; i < results; i++) {

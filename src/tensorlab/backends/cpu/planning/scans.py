@@ -30,7 +30,7 @@ def _scan(target: Target, request: Request) -> Kernel | None:
     bands = max(parts_of(min(tasks, target.threads), outer), parts_of(inner, _TILE))
     cols = round_up(parts_of(inner, bands), 16)
     lines = _TILE // length if inner == 1 else 0
-    has_lines = inner == x.strides[1] == 1 and min(outer, length) >= _FEW_LINES
+    has_lines = inner == abs(x.strides[1]) == 1 and min(outer, length) >= _FEW_LINES
     in_squares = (
         has_lines and x.dtype == out.dtype == dtypes.float32 and request.op != "scan_affine"
     )

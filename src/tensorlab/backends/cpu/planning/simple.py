@@ -36,6 +36,9 @@ def _rows(target: Target, request: Request) -> Kernel | None:
         return None
     cols = operands[0].shape[-1]
     rows = operands[0].size // cols
+    is_staged = operands[0].dtype in dtypes.HALVES and (has_targets or op == "softmax")
+    if is_staged and 4 * cols > WORKSPACE_BYTES:
+        return None
     task_rows, scratch = target.share(rows, 2 * cols), 0
     if op == "norm_backward":
         task_rows = min(task_rows, 256)  # a task adds its rows up in float32
