@@ -2,6 +2,7 @@
 
 import builtins
 import importlib
+import time
 import warnings
 
 import numpy as np
@@ -54,6 +55,8 @@ PURE = {
     "ml_dtypes": ("", "float(ml_dtypes.bfloat16(v[0]))"),
     "numbers": ("", "v[0] * isinstance(v[0], numbers.Real)"),
     "numpy": ("", "float(np.clip(np.linspace(0, np.maximum(v, 1)[0], 3), 0, 9).max())"),
+    "a word": ("ids = {'now': v}", "np.array(list(ids.values())).item()"),
+    "a letter": ("layers = [1, 'M']", "v[0] * layers.count('M')"),
     "numpy's settings": ("", "np.errstate(all='ignore')(np.sum)(v).item()"),
     "seeded generator": ("import numpy.random", "int(np.random.default_rng(0).choice(v))"),
     "operator": ("get, first = operator.attrgetter('v'), operator.itemgetter(0)", "first(get(b))"),
@@ -96,6 +99,16 @@ IMPURE = {
     "ctypes": ("g = ctypes.pythonapi.Py_IsInitialized", "g()", "Py_IsInitialized"),
     "numpy's files": ("", "np.fromfile(path, 'u1').size", "fromfile"),
     "numpy's dates": ("", "np.datetime64('now').itemsize", "datetime64"),
+    "now in an array": ("", "np.array('now', 'M8[s]').size", "clock"),
+    "today, cast": ("", "np.array(['Today']).astype('datetime64[D]').size", "clock"),
+    "a date's letter": ("", "np.asarray(b'NOW', '<M').size", "clock"),
+    "a unit in a variable": ("u, w = 's', 'won'", "np.array(w[::-1], f'M8[{u}]').size", "clock"),
+    "a date's dtype": ("d = np.dtype([('t', 'M8[s]')])", "np.array(('now',), d).size", "clock"),
+    "a dtype's name": ("c = {'d': 'M8[s]'}", "np.full(1, 'now', c['d']).size", "clock"),
+    "a dtype's class": ("", "np.array('now', np.dtypes.DateTime64DType).size", "DateTime64"),
+    "an array of dates": ("a = np.zeros(1, 'M8[s]')", "np.full_like(a, 'now').size", "clock"),
+    "a range of days": ("d = datetime.date(2020, 1, 1)", "np.arange(d, 'today').size", "clock"),
+    "business days": ("", "int(np.busday_count('2020-01-01', 'today'))", "busday_count"),
     "numpy's errors": ("", "len(np.geterr())", "extobj"),
     "numpy's seed": ("import numpy.random", "np.random.seed(0) or 1", "seed|random"),
     "our files": ("", "tl.load(path)['a']", "reads or writes a file"),
@@ -116,6 +129,15 @@ def test_anything_else_runs_eagerly_and_names_the_line(case, tmp_path):
     tl.save({"a": np.ones(1, np.float32)}, path := str(tmp_path / "a.safetensors"))
     with pytest.warns(RuntimeWarning, match=f"runs eagerly.*({message}).*<cell>:2"):
         calls(defined(setup, expression, path=path)[0])
+
+
+@pytest.mark.slow
+def test_numpys_clock_goes_on_when_its_words_are_arguments():
+    function = tl.compile(lambda x, *words: x * (np.array(*words).astype(int).item() % 10**6))
+    with pytest.warns(RuntimeWarning, match="clock"):
+        *_, first = [function(tl.ones(()), "now", "M8[s]").item() for _ in range(5)]
+    time.sleep(1.1)
+    assert function(tl.ones(()), "now", "M8[s]").item() != first
 
 
 @pytest.mark.slow

@@ -43,6 +43,7 @@ class Usage(NamedTuple):
     uses: tuple[Use, ...]
     rebound: frozenset[str]  # local variables that may hold something else than on entry
     reflects: bool  # it can take attributes of any name from a value that is not a path
+    texts: tuple[tuple[str | bytes, int], ...]  # its constant strings, each with its line
 
 
 class _Op(NamedTuple):
@@ -220,7 +221,14 @@ def usage(code: CodeType) -> Usage:
             uses.append(Use("import", "." * level + name, (), line))
         elif kind == "match":
             reflects = True
-    return Usage(tuple(uses), frozenset(_assigned(code)), reflects)
+    texts = [(x, op.line) for op in ops if op.kind == "constant" for x in _texts(op.value)]
+    return Usage(tuple(uses), frozenset(_assigned(code)), reflects, tuple(texts))
+
+
+def _texts(constant: Any) -> list[str | bytes]:
+    if isinstance(constant, (tuple, frozenset)):
+        return [text for item in constant for text in _texts(item)]
+    return [constant] if isinstance(constant, (str, bytes)) else []
 
 
 def _assigned(code: CodeType) -> set[str]:

@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorlab.compiler.guards import contents, native, objects, pure
+from tensorlab.compiler.guards import contents, dates, native, objects, pure
 from tensorlab.compiler.guards.bytecode import Item, Purpose, Use
 from tensorlab.compiler.guards.checks import MISSING, Guard, class_of, dict_of
 from tensorlab.compiler.guards.objects import UNKNOWN
@@ -56,6 +56,7 @@ class GuardFinder:
         self.owners: list[Any] = []  # objects whose `__dict__` the guards hold
         self.obstacle: str | None = None
         self._known: dict[int, tuple[Any, str]] = {}  # each object with its name
+        self._dates = dates.Dates()
         self._escaped: dict[int, Any] = {}
         self._waiting: collections.deque[Any] = collections.deque()
         self._with_attributes: list[Any] = []  # of the escaped objects
@@ -79,10 +80,17 @@ class GuardFinder:
     def know(self, value: Any, name: str) -> Any:
         """Note that `value` is from before the call. Gives the object behind a weak proxy."""
         value = objects.behind_proxy(value)
-        if type(value) not in native.ATOMS and id(value) not in self._known:
-            self._known[id(value)] = value, name
-            self._note_code(value)
+        if id(value) not in self._known:
+            self.note_dates(value)
+            if type(value) not in native.ATOMS:
+                self._known[id(value)] = value, name
+                self._note_code(value)
         return value
+
+    def note_dates(self, value: Any) -> None:
+        """The call reads `value`, which may be a date of NumPy's or the name of its dtype."""
+        if self._dates.are_used(value):
+            self.give_up(dates.EFFECT)
 
     def read(self, name: str, read: Callable[..., Any], *args: Any) -> Any:
         """Guard `read(*args)` and give its value, unless the call has put another one there."""

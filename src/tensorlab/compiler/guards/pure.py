@@ -30,7 +30,9 @@ EXCEPT = frozenset(
     {
         *("print", "input", "breakpoint", "globals", "__import__", "__subclasses__"),
         *("cache_info", "cache_clear", "getweakrefs", "getweakrefcount", "_abc_register"),
-        *("fromfile", "tofile", "dump", "datetime64", "seed"),
+        *("fromfile", "tofile", "dump", "seed"),
+        *("datetime64", "DateTime64DType", "busdaycalendar"),  # these parse dates: see `dates`
+        *("busday_count", "busday_offset", "is_busday", "datetime_as_string"),
         *("get_bit_generator", "set_bit_generator", "_get_extobj_dict"),
     }
 )

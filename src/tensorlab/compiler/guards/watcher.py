@@ -76,6 +76,8 @@ class Watcher:
             node = finder.know(node, name)
             if is_nested or not _is_only_attributes(type(node)):
                 finder.escape(node)
+        else:
+            finder.note_dates(node)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `function`, and guard what each function that it enters can read."""
@@ -227,7 +229,7 @@ class Watcher:
         first = variables.get(code.co_varnames[0]) if code.co_argcount else None
         if code.co_varnames[:1] == ("self",) and issubclass(type(first), Backend):  # a plug-in
             return False
-        uses, rebound, reflects = bytecode.usage(code)
+        uses, rebound, reflects, texts = bytecode.usage(code)
         is_new = (id(code), id(frame.f_globals)) not in self._seen
         if is_new:
             self._seen.add((id(code), id(frame.f_globals)))
@@ -268,6 +270,10 @@ class Watcher:
         elif reflects:
             for value in list(variables.values()):
                 finder.guard_attributes(value)
+        for text, line in texts if is_new and not is_listed and author is not Author.LAYER else ():
+            if caller is frame:
+                finder.place = _place(frame, line)
+            finder.note_dates(text)
         return True
 
     def _follow_local(
