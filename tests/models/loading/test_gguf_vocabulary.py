@@ -155,3 +155,12 @@ def test_a_reply_ends_at_each_of_llama_cpps_end_tokens(tmp_path):
     path = with_pieces(tmp_path, pieces, eos_token_id=259)
     assert set(tl.from_pretrained(path).eos_token_ids) == {2, 259, 260, 261, 262}
     assert tl.models.Tokenizer(path).encode("<end_of_turn>") == [1, 260]
+
+
+def test_a_closing_tag_that_is_plain_text_ends_nothing(tmp_path):
+    """As in Qwen's vocabulary, where transformers reads it as text too."""
+    pieces = ["▁", "<", "/", "s", ">", "<|im_end|>"]
+    types = [2, 3, 1] + [6] * 256 + [1] * 5 + [3]
+    path = with_pieces(tmp_path, pieces, eos_token_id=264, token_type=types)
+    assert tl.from_pretrained(path).eos_token_ids == (264,)
+    assert tl.models.Tokenizer(path).encode("</s>") == [1, 259, 260, 261, 262, 263]

@@ -15,7 +15,7 @@ from tensorlab.models.loading.hub_config import Settings
 from tensorlab.models.loading.scored_pieces import ScoredPieces
 
 _PREFIX = "tokenizer.ggml."
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4  # types of tokens
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4  # types of tokens
 # Files often name only one end token, and llama.cpp also stops at these.
 _ENDS = {
     token.encode()
@@ -79,7 +79,14 @@ def _named_ends(file: GgufFile) -> list[int]:
         ends += (ids := file.given.ids(f"{_PREFIX}{role}_token_id"))
         names.update(() if ids else usual)
     if f"{_PREFIX}tokens" in file.values:
-        ends += [n for n, token in enumerate(file.strings(f"{_PREFIX}tokens")) if token in names]
+        tokens = list(file.strings(f"{_PREFIX}tokens"))
+        types = _numbers(file, "token_type", len(tokens))
+        # Qwen has "</s>" as plain text, HTML's tag, which llama.cpp mistakes for an end.
+        ends += [
+            n
+            for n, token in enumerate(tokens)
+            if token in names and not (token == b"</s>" and types[n] == _NORMAL)
+        ]
     return ends
 
 
