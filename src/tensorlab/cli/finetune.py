@@ -55,6 +55,7 @@ def command(
     arguments = dict(locals())
     from tensorlab import distributed
     from tensorlab.models import adapters
+    from tensorlab.models.loading.gguf_file import located
     from tensorlab.models.loading.pretrained import load_decoder
     from tensorlab.training import finetuning
     from tensorlab.training import loop as training
@@ -82,13 +83,13 @@ def command(
             arguments["context"] = finetuning.saved_settings(checkpoint)["context"]
         fields = finetuning.Tuning.__dataclass_fields__
         tuning = finetuning.Tuning(**{name: arguments[name] for name in fields})
-        device = group.device(backend)
+        device, where = group.device(backend), located(model, gguf_file, None)
         network = load_decoder(
-            model, device=device, dtype=dtype, quantize=quantize, gguf_file=gguf_file, shard=shard
+            where, device=device, dtype=dtype, quantize=quantize, gguf_file=gguf_file, shard=shard
         )
         if gradient_checkpointing:
             network.gradient_checkpointing_enable()
-        tokenizer = tl.models.Tokenizer(model, gguf_file=gguf_file)
+        tokenizer = tl.models.Tokenizer(where, gguf_file=gguf_file)
         job = finetuning.lora_job(network, tokenizer, text, tuning, steps, lr, resumes=resume)
     if checkpoint is not None:
         finetuning.check_resumable(checkpoint, job.settings)

@@ -155,6 +155,7 @@ def command(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Continue a prompt, or with --chat alone converse; speed and counters go to standard error."""
+    from tensorlab.models.loading.gguf_file import located
     from tensorlab.models.loading.pretrained import load_decoder
     from tensorlab.training.folder import CHECKPOINT
 
@@ -184,17 +185,13 @@ def command(
         tokens = speed.timed(len(ids), sliding_stream(run, ids, max_new_tokens, **sampling))
         pieces = codecs.iterdecode((bytes([n]) for n in tokens), "utf-8", "replace")
     else:
+        where = located(model, gguf_file, revision)
         network = load_decoder(
-            model,
-            device=device,
-            dtype=dtype,
-            quantize=quantize,
-            revision=revision,
-            gguf_file=gguf_file,
+            where, device=device, dtype=dtype, quantize=quantize, gguf_file=gguf_file
         )
         if adapter is not None:
             tl.models.load_adapter(network, adapter)
-        tokenizer = tl.models.Tokenizer(model, revision=revision, gguf_file=gguf_file)
+        tokenizer = tl.models.Tokenizer(where, gguf_file=gguf_file)
         speaker = _Speaker(network, tokenizer, max_new_tokens, sampling)
         speed = speaker.speed
         if prompt is not None:

@@ -83,9 +83,9 @@ class Embedder:
         self.prompts = {key: str(x or "") for key, x in whole.section("prompts").items()}
         self._prompt = self.prompts.get(str(whole.values.get("default_prompt_name")), "")
 
-        self.tokenizer = Tokenizer(name, revision=revision)
+        self.tokenizer = Tokenizer(source)
         self.model = from_pretrained(
-            name, device=device, dtype=dtype, quantize=quantize, revision=revision, head="none"
+            source, device=device, dtype=dtype, quantize=quantize, head="none"
         )
         own = Settings(f"{source.name}: tokenizer_config.json", dict(self.tokenizer._settings))
         longest = text.optional_size("max_seq_length") or own.number("model_max_length", 1e30)

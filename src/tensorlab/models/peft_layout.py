@@ -146,7 +146,7 @@ def write(model: Module, adapter: Adapter, folder: Path) -> None:
     config = {
         "peft_type": "LORA",
         "base_model_name_or_path": origin.name,
-        "revision": origin.revision,
+        "revision": origin.commit or origin.revision,  # a branch may move on to other weights
         "task_type": adapter.task_type,
         "auto_mapping": names.auto_mapping(),
         "lora_dropout": adapter.dropout,

@@ -17,10 +17,10 @@ from tensorlab.io.atomic import PathLike, replace_together
 from tensorlab.io.safetensors import check_data
 from tensorlab.io.text import read_text
 from tensorlab.models import chat, companions
-from tensorlab.models.loading.gguf_file import find_gguf
+from tensorlab.models.loading.gguf_file import find_gguf, located
 from tensorlab.models.loading.gguf_vocabulary import read_vocabulary
 from tensorlab.models.loading.scored_pieces import ScoredPieces
-from tensorlab.models.loading.source import Source, optional_module
+from tensorlab.models.loading.source import Source, optional_module, source_of
 from tensorlab.models.loading.vocabulary import read_tokenizer, special_tokens
 
 _BROKEN = "\ufffd"  # what a part of a character decodes to
@@ -40,11 +40,12 @@ class Tokenizer:
     def __init__(
         self, name_or_folder: PathLike, *, revision: str | None = None, gguf_file: str | None = None
     ) -> None:
-        if path := find_gguf(name_or_folder, gguf_file, revision, all_parts=False):
+        where = located(name_or_folder, gguf_file, revision)
+        if path := find_gguf(where, gguf_file, all_parts=False):
             text, settings, self._pieces = read_vocabulary(path)
             self._load(path, text, settings)
             return
-        source = self._source = Source(name_or_folder, revision=revision)
+        source = self._source = source_of(where, revision)
         settings = source.settings("tokenizer_config.json")
         self._load(source.name, read_tokenizer(source, settings), settings)
 

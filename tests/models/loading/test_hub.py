@@ -1,5 +1,6 @@
 """Loading by name, from an imitation of the Hub on this machine."""
 
+import itertools
 import json
 import re
 import shutil
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 from support import require_module
 from support.checkpoints import LLAMA, write_llama, write_tokenizer
-from support.mock_hub import serving
+from support.mock_hub import commit_of, serving
 from support.small_models import write_small
+from support.train_support import run_cli
 
 import tensorlab as tl
 
@@ -58,6 +60,42 @@ def test_a_branch_that_moves_during_a_load_gives_one_commit(hub):
     (hub.root / "v1" / "generation_config.json").write_text('{"eos_token_id": 6}')
     hub.fault = lambda method, file: hub.branches.update({"main": "v1"} if "gen" in file else {})
     assert tl.from_pretrained("a/b").eos_token_ids == (257,)
+
+
+def pushes(hub):
+    """Move main to v1 after the first request of a load, then after the second, and so on."""
+    for count in itertools.count(1):
+        hub.branches.clear()
+        hub.requests.clear()
+        hub.fault = lambda *x, n=count: hub.branches.update(
+            {"main": "v1"} if hub.requests[n:] else {}
+        )
+        yield
+        if len(hub.requests) <= count:
+            return
+
+
+def test_an_embedder_is_of_one_commit_whenever_the_branch_moves(hub):
+    job = embedding_job(hub)
+    write_small(hub.root / "v1", "bert", "none")
+    path = hub.root / "v1" / "model.safetensors"
+    tl.save({name: -x for name, x in tl.load(path).items()}, path)
+    wanted = job("a/b")
+    assert all(job("a/b") == wanted for _ in pushes(hub))
+
+
+def test_generate_takes_the_tokenizer_of_its_models_commit(hub, capsys):
+    (hub.root / "v1" / "tokenizer.json").write_text("not the same")
+    command = "generate", "a/b", "--prompt=x", "--max-new-tokens=1", "--backend=cpu"
+    assert run_cli(capsys, *command)[0] == 0
+    assert all(run_cli(capsys, *command)[0] == 0 for _ in pushes(hub))
+
+
+def test_an_adapter_names_the_commit_of_its_base(hub, tmp_path):
+    model = tl.nn.add_lora(tl.from_pretrained("a/b"), rank=1, targets="q_proj")
+    tl.models.save_adapter(model, tmp_path / "out", format="peft")
+    config = json.loads((tmp_path / "out" / "adapter_config.json").read_text())
+    assert config["revision"] == commit_of("main")
 
 
 def test_a_cached_model_costs_one_request(hub):

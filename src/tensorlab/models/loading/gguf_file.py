@@ -21,7 +21,7 @@ from tensorlab.core.dtypes import Array
 from tensorlab.core.errors import FormatError, InvalidValueError, UnsupportedError
 from tensorlab.io.atomic import PathLike
 from tensorlab.models.loading.hub_config import Settings
-from tensorlab.models.loading.source import ModelNotFoundError, Source, optional_module
+from tensorlab.models.loading.source import ModelNotFoundError, optional_module, source_of
 
 _MAGIC = b"GGUF"
 _MAX_HEADER = 256 * 2**20  # bytes
@@ -50,12 +50,16 @@ def part_names(name: str) -> list[str]:
     return [f"{match[1]}-{n + 1:05}-of-{match[2]}.gguf" for n in range(int(match[2]))]
 
 
-def find_gguf(
-    name: PathLike, gguf_file: str | None, revision: str | None, *, all_parts: bool
-) -> str | None:
+def located(name: PathLike, gguf_file: str | None, revision: str | None) -> PathLike:
+    """A GGUF file's path, or else a `Source`, whose files are of one commit for all who read it."""
+    return name if gguf_file is None and is_gguf(name) else source_of(name, revision)
+
+
+def find_gguf(name: PathLike, gguf_file: str | None, *, all_parts: bool) -> str | None:
     """The path of the GGUF file that is meant, if one is. Of a split model, it is the first part.
 
-    That part has the settings and the tokenizer. `all_parts` fetches the others too.
+    That part has the settings and the tokenizer. `all_parts` fetches the others too. `name` is the
+    result of `located`.
     """
     if gguf_file is None:
         if not is_gguf(name):
@@ -64,7 +68,7 @@ def find_gguf(
         return first if os.path.isfile(os.path.expanduser(first)) else os.fspath(name)
     if not isinstance(gguf_file, str) or re.search(r"^/|[\\:\0]|(^|/)\.\.(/|$)|^$", gguf_file):
         raise InvalidValueError(f"gguf_file must name a file of the model's, not {gguf_file!r}")
-    source = Source(name, revision=revision)
+    source = source_of(name, None)
     paths = [source.path(part) for part in part_names(gguf_file)[: None if all_parts else 1]]
     return os.fspath(paths[0])
 

@@ -21,7 +21,8 @@ def hub_headers(source: Source) -> list[Header] | None:
         return None
     hub = optional_module("huggingface_hub", f"loading {source.name!r}, which is no folder,")
     try:
-        files = hub.get_safetensors_metadata(source.name, revision=source.revision).files_metadata
+        revision = source.commit or source.revision
+        files = hub.get_safetensors_metadata(source.name, revision=revision).files_metadata
         return [
             Header(
                 f"{source.name}/{name}",

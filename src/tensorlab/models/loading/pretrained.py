@@ -36,10 +36,10 @@ from tensorlab.models.families import family_of, heads
 from tensorlab.models.families.family import Family
 from tensorlab.models.loading import timm
 from tensorlab.models.loading.gguf_checkpoint import GgufCheckpoint
-from tensorlab.models.loading.gguf_file import find_gguf, is_gguf
+from tensorlab.models.loading.gguf_file import find_gguf, is_gguf, located
 from tensorlab.models.loading.headers import Header, hub_headers
 from tensorlab.models.loading.hub_config import Settings
-from tensorlab.models.loading.source import Origin, Source, json_bytes, read_json
+from tensorlab.models.loading.source import Origin, Source, json_bytes, read_json, source_of
 from tensorlab.models.pretrained_model import PretrainedModel
 from tensorlab.nn.convolution import Conv2d
 from tensorlab.nn.layers import Embedding, Linear
@@ -404,10 +404,13 @@ def from_pretrained(
     group = init() if shard else None
     if other_head and (gguf_file is not None or is_gguf(name_or_folder)):
         raise InvalidValueError(f"{op}: a GGUF file has one head; leave out head and labels")
-    if path := find_gguf(name_or_folder, gguf_file, revision, all_parts=True):
+    where = located(name_or_folder, gguf_file, revision)
+    if path := find_gguf(where, gguf_file, all_parts=True):
+        _check_one_commit(where, group)
         return _from_gguf(path, get_backend(device), wanted, quantize, group)
-    backend, source = get_backend(device), Source(name_or_folder, revision=revision)
+    backend, source = get_backend(device), source_of(where, revision)
     config_path = source.path("config.json")
+    _check_one_commit(source, group)
     settings, made = Settings(str(config_path), read_json(config_path)), {}
     if timm.is_timm(settings):
         if preprocessor := timm.preprocessor_settings(settings):
@@ -439,7 +442,13 @@ def from_pretrained(
         _filled(model, family, stored, backend, wanted, quantize, group)
     if ends is not None:
         model.eos_token_ids = ends
-    model._origin = Origin(source.name, json.dumps(settings.given), revision, same_task=same_task)
+    model._origin = Origin(
+        source.name,
+        json.dumps(settings.given),
+        source.revision,
+        same_task=same_task,
+        commit=source.commit,
+    )
     if backend.holds_data:  # now, because the folder or the network may be gone at the save
         found = companions.collect(source, config, same_task=same_task)
         model._origin = model._origin._replace(
@@ -447,6 +456,13 @@ def from_pretrained(
             unfetched_at=source.commit if found.error else None,
         )
     return model
+
+
+def _check_one_commit(where: PathLike, group: Group | None) -> None:
+    """Each rank asks the Hub or its own cache, and their shares must make one model."""
+    if group is not None:
+        commit = where.commit if isinstance(where, Source) else None
+        group._check_same("the model's commit on the Hub; choose one with revision=", str(commit))
 
 
 def _end_tokens(source: Source, settings: Settings, family: Family[Any]) -> tuple[int, ...]:
@@ -460,8 +476,8 @@ def load_decoder(name_or_folder: PathLike, **options: Any) -> LanguageModel:
     model = from_pretrained(name_or_folder, **options)
     if not isinstance(model, LanguageModel) or model.config.head != heads.NEXT_TOKEN:
         raise UnsupportedError(
-            f"{name_or_folder} is a {type(model).__name__}, which does not write text with the "
-            f"head {model.config.head!r}; "
+            f"{os.fspath(name_or_folder)} is a {type(model).__name__}, which does not write "
+            f"text with the head {model.config.head!r}; "
             "this command needs a model such as GPT-2, Llama or Qwen"
         )
     return model

@@ -32,6 +32,7 @@ class Origin(NamedTuple):
     unfetched_at: str | None = None  # the Hub's commit, if some of those could not be fetched
     same_task: bool = True  # whether the head still does what the checkpoint's did
     gguf: str | None = None  # the file that has its tokenizer
+    commit: str | None = None  # on the Hub
 
     @property
     def values(self) -> dict[str, Any]:
@@ -71,6 +72,10 @@ class Source:
             raise ModelNotFoundError(f"{self.name!r} is neither a folder nor a name on the Hub")
         self.revision = revision
         self.commit: str | None = None  # that of the first file, which all later ones share
+
+    def __fspath__(self) -> str:
+        """Loaders take a source in place of its name. They then share its commit."""
+        return self.name
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A tokenizer pickled by release 0.1.0 has these two attributes under private names."""
@@ -156,7 +161,9 @@ class Source:
             return sorted(x.relative_to(self.folder).as_posix() for x in found)
         hub = self._client()
         try:
-            return sorted(hub.HfApi().list_repo_files(self.name, revision=self.revision))
+            return sorted(
+                hub.HfApi().list_repo_files(self.name, revision=self.commit or self.revision)
+            )
         except Exception as error:
             raise self._failure(hub, "list of files", error) from None
 
@@ -192,6 +199,12 @@ class Source:
         """The contents of a JSON file that the model may lack."""
         found = self.find(file)
         return {} if found is None else read_json(found)
+
+
+def source_of(name_or_folder: PathLike, revision: str | None) -> Source:
+    if isinstance(name_or_folder, Source):
+        return name_or_folder
+    return Source(name_or_folder, revision=revision)
 
 
 def _status(error: BaseException) -> int | None:
