@@ -20,6 +20,13 @@ def test_fitting_beats_each_blocks_range_at_any_magnitude(backend, size):
     assert np.mean((round_trip(x * size, backend) / size - x) ** 2) < 0.98 * plain
 
 
+@pytest.mark.parametrize("block_size", [32, 2048])
+def test_every_device_chooses_the_same_codes(backend, block_size):
+    x = np.random.default_rng(0).standard_normal((64, 2048))
+    found, wanted = (round_trip(x, device, block_size=block_size) for device in (backend, "numpy"))
+    np.testing.assert_array_equal(found, wanted)
+
+
 def test_equal_values_and_a_short_last_block_are_kept(backend):
     x = np.repeat([[0.0], [3.0], [-0.5]], 40, 1)
     x[1, 32:] = 100 + np.array([0, 1, 2, 3, 4, 5, 6, 15])

@@ -17,6 +17,8 @@ _REFITS = 6
 # A weight's error counts this much plus its share of the block's largest magnitude: large weights
 # matter more to a model than their squared error says.
 _LEAST_IMPORTANCE = 0.15
+_FINER = 16  # than the importance, is its product with a place
+_TERM_BITS = 9  # no term of a fit is above 1.15 * 15 * 16 units of importance
 
 
 def rounded(blocks: Tensor, coding: Scheme) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -58,20 +60,26 @@ def _nearest_integer(largest: int) -> Formula:
     return Formula(nearest, "quantize")
 
 
-def _start(x: Expr, low: Expr, high: Expr) -> tuple[Expr, ...]:
-    """Where x lies in its block's range, from 0 to 1; its importance; and their product."""
+def _start(x: Expr, low: Expr, high: Expr, unit: Expr) -> tuple[Expr, ...]:
+    """Where x lies in its block's range, from 0 to 1; its importance; and their product.
+
+    The last two are integers, whose sums do not depend on the order in which a device adds.
+    """
     place = _ratio(x / 2 - low / 2, high / 2 - low / 2)  # halved, so that it cannot overflow
     importance = _LEAST_IMPORTANCE + _ratio(abs(x), expr.maximum(high, -low))
-    return place, importance, importance * place
+    w = expr.floating("round", importance * unit)
+    return place, expr.cast(w, int32), expr.cast(expr.floating("round", w * place * _FINER), int32)
 
 
-def _terms(place: Expr, w: Expr, steps: Expr, first: Expr, top: Expr) -> tuple[Expr, ...]:
-    code = _nearest((place - first) * steps, 0, top)
-    return w * code, w * code * code, w * code * place
+def _terms(place: Expr, w: Expr, wx: Expr, steps: Expr, first: Expr, top: Expr) -> tuple[Expr, ...]:
+    code = expr.cast(_nearest((place - first) * steps, 0, top), int32)
+    return w * code, w * code * code, wx * code
 
 
-def _line(w: Expr, wx: Expr, wq: Expr, wqq: Expr, wqx: Expr, top: Expr) -> tuple[Expr, ...]:
+def _line(top: Expr, *sums: Expr) -> tuple[Expr, ...]:
     """From a block's sums, the weighted least-squares line: codes per unit, and code 0's place."""
+    w, wx, wq, wqq, wqx = (expr.cast(x, float32) for x in sums)
+    wx, wqx = wx / _FINER, wqx / _FINER
     spread, rise = w * wqq - wq * wq, w * wqx - wq * wx
     steps = expr.where(rise > 0, spread / rise, top)  # a block of equal values has no slope
     return steps, (wx - wq / steps) / w
@@ -97,15 +105,16 @@ def _fitted(blocks: Tensor, coding: Scheme) -> tuple[Tensor, tuple[Tensor, ...]]
     backend, top = blocks.device, float(2**coding.bits - 1)
     x = converted(permuted(blocks, (2, 0, 1)), float32)  # a sum over a block then adds vectors
     low, high = x.min(0), x.max(0)
-    place, importance = (empty(backend, float32, x.shape) for _ in range(2))
-    terms = [empty(backend, float32, x.shape) for _ in range(3)]
-    _START.into((place, importance, terms[0]), x, low, high)
-    fixed = importance.sum(0), terms[0].sum(0)
+    place = empty(backend, float32, x.shape)
+    w, wx, *terms = (empty(backend, int32, x.shape) for _ in range(5))
+    unit = 2.0 ** (31 - _TERM_BITS - (len(x) - 1).bit_length())  # so that a block's sums fit
+    _START.into((place, w, wx), x, low, high, unit)
+    fixed = [term.sum(0, dtype=int32) for term in (w, wx)]
     line: tuple[Tensor, ...] | tuple[float, float] = (top, 0.0)
-    for _ in range(_REFITS):
-        _TERMS.into(terms, place, importance, *line, top)
+    for _ in range(_REFITS if unit * _LEAST_IMPORTANCE >= 1 else 0):
+        _TERMS.into(terms, place, w, wx, *line, top)
         line = tuple(empty(backend, float32, low.shape) for _ in range(2))
-        _LINE.into(line, *fixed, *(term.sum(0) for term in terms), top)
+        _LINE.into(line, top, *fixed, *(term.sum(0, dtype=int32) for term in terms))
     stored = [empty(backend, coding.dtype, low.shape) for _ in range(2)]
     _FACTORS.into(stored, low, high, *line)
     factors = tuple(factor[:, :, None] for factor in stored)
