@@ -65,6 +65,36 @@ def test_what_only_one_rank_has_loaded_is_not_trained(shard, what):
     assert f"rank 0 has loaded {what} that rank 1 has not" in done.stderr
 
 
+WRITES_ALONE = """
+import tensorlab as tl
+group = tl.distributed.init()
+model = group.distribute(tl.nn.Linear(4, 4, device="cpu"))
+optimizer = tl.optim.SGD(model.parameters())
+
+def step(x):
+    model(x).sum().backward()
+    optimizer.step()
+
+run = {}
+for n in range(7):
+    if group.rank == 1 and n in (3, 5):
+        with tl.no_grad():
+            model.bias[0] += 1
+            if n == 3:  # which does no harm
+                model.bias[0] -= 1
+    run(tl.ones((1 + (n == 2) * group.rank, 4), device="cpu"))  # once, one rank captures alone
+    if group.rank == 0:
+        print(n, flush=True)
+"""
+
+
+@pytest.mark.parametrize("run", ["tl.compile(step)", pytest.param("step", marks=pytest.mark.slow)])
+def test_a_write_on_one_rank_is_not_trained(run):
+    done = launch(*[[sys.executable, "-c", WRITES_ALONE.format(run)]] * 2)
+    assert done.returncode != 0 and done.stdout.split() == list("01234")
+    assert "bias differs between ranks 0 and 1" in done.stderr
+
+
 def test_gpus_is_refused_where_a_job_would_not_use_nccl(monkeypatch):
     card = tl.get_backend("dry-run:h100")
     monkeypatch.setenv("TENSORLAB_FAST_PATHS", "0")

@@ -5,17 +5,18 @@ from __future__ import annotations
 import contextlib
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from tensorlab.core.errors import AutogradError
 from tensorlab.core.text import printable
 from tensorlab.distributed.buckets import BUCKET_BYTES, Buckets
 from tensorlab.distributed.collectives import REDUCE_SCATTER, InFlight
+from tensorlab.distributed.replicas import Replica
 from tensorlab.distributed.sharding import Sharding
 from tensorlab.distributed.world import World
 from tensorlab.engine.averaging import note_attached
-from tensorlab.engine.capturing import Mode
+from tensorlab.engine.capturing import Mode, each_step
 from tensorlab.engine.dispatch import owns_buffer
 from tensorlab.engine.formula import converted, copy_into
 from tensorlab.engine.hooks import Hooks
@@ -46,8 +47,15 @@ class Averager:
                 x._hooks = Hooks()
             x._hooks.averager = self
         note_attached(self)
+        self._watch: Callable[[], None] | None = None
+        if isinstance(world := group._world, World):
+            world.models += 1
+            own = {world.models: Replica(model)}
+            self._watch = lambda: world.training.update(own)
 
     def begin(self) -> _Exchange:
+        if self._watch is not None and self.group._is_syncing:
+            each_step(self._watch)
         return _Exchange(self)
 
     @contextlib.contextmanager

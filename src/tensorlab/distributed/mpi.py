@@ -63,7 +63,7 @@ class MpiCommunicator:
 
     def _await(self, request: Request, launch: Launch) -> None:
         exchange, arrays = self._in_flight.pop(ticket(launch))
-        self._world.finish(exchange)
+        self._world.settle(exchange)
         if self._is_staged:
             count = len(request.inputs)
             places: Any = zip(launch.buffers[count:], launch.offsets[count:], strict=True)

@@ -20,6 +20,7 @@ import numpy as np
 from tensorlab.core.dtypes import Array
 from tensorlab.core.errors import DeviceError
 from tensorlab.distributed.heartbeat import Heartbeat, limited_start, patience
+from tensorlab.distributed.replicas import Replica, difference
 from tensorlab.runtime.contract.kernels import Request
 
 _SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")  # of MPICH and its kin, and of Open MPI
@@ -90,12 +91,16 @@ class Messages:
 
 
 class Exchange:
-    """Something that all ranks do together. `said` has each one's purpose, checksum and value."""
+    """Something that all ranks do together.
+
+    `said` has each one's purpose, checksum, value and count of writes to the `replicas`.
+    """
 
     def __init__(self, said: Array, meeting: Any, post: Messages, rounds: Iterator[None]) -> None:
         self.said, self.meeting, self.post, self.rounds = said, meeting, post, rounds
         self.is_done = False
         self.memory: object = None  # what must not be freed before then
+        self.replicas: dict[int, Replica] = {}
 
 
 class World:
@@ -115,6 +120,9 @@ class World:
         self._started = 0
         self._loads = self._changes = 0  # since the latest average; see `note_load`
         self.has_loaded_optimizer = False  # since then, too
+        self.models = 0  # that have been distributed
+        self.training: dict[int, Replica] = {}  # those, by number, whose gradients come next
+        self._harmless = {0}  # gaps between the ranks' counts of writes
         self._in_flight: deque[Exchange] = deque()
         self._lock = threading.Lock()
         self.rank: int = self._ranks.rank
@@ -149,17 +157,19 @@ class World:
             raise DeviceError(self._broken)
         with self._lock:
             self._started += 1
+            replicas: dict[int, Replica] = {}
             if _PURPOSES[what[0]] in _AVERAGING:
+                replicas, self.training = self.training, replicas
                 value = self._loads << 33 | self._changes << 1 | self.has_loaded_optimizer
                 self.has_loaded_optimizer = False
                 self.forget_loads()
-            said = np.empty((self.size, 3), np.int64)
-            said[self.rank] = *what, value
+            said = np.empty((self.size, 4), np.int64)
+            said[self.rank] = *what, value, sum(x.writes() for x in replicas.values())
             meeting = self._ranks.Iallgather(self._mpi.IN_PLACE, said)
             # The first round need not wait for the meeting: ranks that differ use other tags.
             post = Messages(self._ranks, (sum(what) + self._started) % self._tags)
             exchange = Exchange(said, meeting, post, rounds(post))
-            exchange.memory = memory
+            exchange.memory, exchange.replicas = memory, replicas
             self._in_flight.append(exchange)
             next(exchange.rounds, None)
             self._advance()
@@ -190,6 +200,17 @@ class World:
                     began = time.perf_counter()
             if not exchange.is_done:
                 _give_way(time.perf_counter() - began)
+
+    def settle(self, exchange: Exchange) -> None:
+        """`finish`, where all ranks do so at the same point. Raises if their weights differ."""
+        self.finish(exchange)
+        writes = exchange.said[:, 3].tolist()
+        if (gap := max(writes) - min(writes)) not in self._harmless:
+            mine = {number: x.summary() for number, x in exchange.replicas.items()}
+            self._broken = difference(self.share(mine))
+            if self._broken is not None:
+                raise DeviceError(self._broken)
+            self._harmless.add(gap)
 
     def _advance(self) -> bool:
         """Take each exchange as far as it goes without waiting. True if any has moved."""
@@ -226,7 +247,7 @@ class World:
         return _uneven_loads(said[:, 2]) if _PURPOSES[mine[0]] in _AVERAGING else None
 
     def _meet(self, what: tuple[int, int], value: int = 0) -> list[int]:
-        self.finish(exchange := self.start(what, value=value))
+        self.settle(exchange := self.start(what, value=value))
         values: list[int] = exchange.said[:, 2].tolist()
         return values
 
