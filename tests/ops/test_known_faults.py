@@ -116,11 +116,66 @@ def test_the_first_adamw_step_of_a_weight_listed_once_or_twice(backend, listed):
     assert_close(tl.concat([w, state["exp_avg"], state["exp_avg_sq"]]), [0.899, 0.2, 0.004], atol=0)
 
 
-def test_a_norm_that_overflows_leaves_finite_weights(backend):
+class Descent(tl.optim.Optimizer):
+    def __init__(self, params, lr, max_grad_norm):
+        super().__init__(params, {"lr": lr}, max_grad_norm=max_grad_norm)
+
+    @tl.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p -= p.grad
+
+
+@pytest.mark.parametrize("kind", [tl.optim.SGD, Descent])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_whose_squares_overflow_are_clipped(backend, kind, compiled):
     w = tl.zeros(2, requires_grad=True)
-    w.grad = tl.tensor([3e19, 4e19])
-    tl.optim.SGD([w], lr=1.0, max_grad_norm=1.0).step()
-    assert w.numpy().astype(float).round(4).tolist() in ([0, 0], [-0.6, -0.8])
+    optimizer = kind([w], lr=1.0, max_grad_norm=1.0)
+
+    def step(x):
+        optimizer.zero_grad()
+        (w * x).sum().backward()
+        optimizer.step()
+
+    run = tl.compile(step) if compiled else step
+    for count, size in enumerate([1, 1e10, 1e19, 1e30, 1e37], 1):
+        run(tl.tensor([3.0, 4.0]) * size)
+        assert_close(w, [-0.6 * count, -0.8 * count])
+
+
+@pytest.mark.parametrize("norm", [tl.layer_norm, tl.rms_norm])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_norm_of_rows_whose_squares_overflow(backend, norm, compiled):
+    rows, dy = np.random.default_rng(0).normal(1, 1, (2, 6, 200)).astype(np.float32)
+    sizes = np.float32([[1], [1e18], [1e19], [1e30], [1e37], [3e37]])
+    rows[5] = 1  # its sum overflows too, and its variance is 0
+
+    def run(x, weight, dy):
+        y = norm(x + x, weight)  # compiled for a GPU, this is one kernel
+        return y, *tl.grad((y * dy).sum(), (x, weight))
+
+    def results(run, **options):
+        operands = rows * sizes / 2, np.ones(200), dy
+        y, dx, dweight = run(*(tl.tensor(x, requires_grad=True, **options) for x in operands))
+        dx = dx.numpy()
+        return (
+            y.numpy(),
+            dx / abs(dx).max(1, keepdims=True),
+            np.log(abs(dx).max(1)),
+            dweight.numpy(),
+        )
+
+    wanted, function = results(run, dtype=tl.float64, device="numpy"), tl.compile(run)
+    for _ in range(1 + compiled):
+        found = results(function if compiled else run, dtype=tl.float32)
+    for x, y in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(x, y, 1e-4, 1e-4)
+
+
+def test_a_norm_of_doubles_whose_squares_overflow(backend):
+    if tl.float64 in backend.dtypes:
+        x = tl.tensor([[1e300, 3e300]], dtype=tl.float64)
+        assert_close(tl.layer_norm(x), [[-1, 1]])
 
 
 def test_the_last_partial_tile_of_keys(backend):

@@ -132,7 +132,7 @@ class Recorder(numpy_backend.NumpyBackend):
 def test_the_small_cases_reach_every_kernel_and_node():
     backend = Recorder()
     conformance.assert_conforms(backend, small=True)
-    fused = {"gemm", "sum_squares", "optimizer_step", "mixed_step"}
+    fused = {"gemm", "sum_squares", "sum_squares_pair", "optimizer_step", "mixed_step"}
     for op in ("softmax", "norm", "cross_entropy", "attention"):
         fused |= {op, f"{op}_backward"}
     nodes = {*expr.FLOAT_UNARY, *composites.EXPANSIONS, *derivatives._RULES}

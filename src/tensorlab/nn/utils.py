@@ -56,11 +56,11 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     if not leaves:
         return zeros((), device=device)
     with no_grad():
-        total = squared_norm(leaves, _gradients(leaves))
+        total = squared_norm(leaves, _gradients(leaves))[0]
         for x in leaves:  # each is freed as it is replaced
             x.grad = _SHRUNK.typed(x.dtype, x.grad, total)
         gradients = _gradients(leaves)
-        root = squared_norm(leaves, gradients).sqrt()
+        root = squared_norm(leaves, gradients)[0].sqrt()
         into_each((_clip, (g,), (g, total, root, most)) for g in gradients)
         return _NORM(total, root)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,17 +13,17 @@ from tensorlab.core.errors import InvalidValueError
 from tensorlab.core.expr import Expr
 from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.dispatch import Call, Op, Operands
-from tensorlab.engine.formula import Formula, UInt32, contiguous, converted, copy_into
+from tensorlab.engine.formula import Formula, UInt32, as_type, contiguous, converted, copy_into
 from tensorlab.engine.formula_lists import Member, into_each
 from tensorlab.engine.sharded import Owner, Share, owners
 from tensorlab.engine.tensor import Tensor, empty
 from tensorlab.ops.arrays.elementwise import add, square
 from tensorlab.ops.arrays.random import random_bits
 from tensorlab.ops.arrays.writes import check_writable, overlaps
-from tensorlab.runtime.contract.kernels import MOMENTS, Request, StepScalars
+from tensorlab.runtime.contract.kernels import LARGE, MOMENTS, Request, StepScalars, shrink
 from tensorlab.runtime.work import Work, streamed
 
-NO_LIMIT = 1e38  # a `max_norm` that clips nothing, since a finite float32 norm is below 2e19
+NO_LIMIT = math.inf  # a `max_norm` that clips nothing
 
 
 def _infer_squares(attrs: None, *tensors: Layout) -> tuple[Layout]:
@@ -47,14 +48,47 @@ def sum_squares(tensors: Sequence[Tensor]) -> Tensor:
     return SUM_SQUARES([contiguous(x) for x in tensors])[0]
 
 
+def _infer_pair(attrs: None, *tensors: Layout) -> tuple[Layout]:
+    return (dense(_infer_squares(attrs, *tensors)[0].dtype, (2,)),)
+
+
+@Formula
+def _large_square(x: Expr, factor: Expr) -> Expr:
+    return expr.where(abs(x) <= LARGE, 0, x * factor) ** 2
+
+
+def _decompose_pair(call: Call) -> Operands:
+    (total,) = SUM_SQUARES(call.inputs)
+    pair, factor = empty(total.device, total.dtype, (2,)), shrink(total.dtype)
+    wide = (x if total.dtype == dtypes.float32 else as_type(x, total.dtype) for x in call.inputs)
+    copy_into(pair[0], total)
+    sums = (_large_square.typed(total.dtype, x, factor).sum() for x in wide)
+    copy_into(pair[1], functools.reduce(add, sums))
+    return (pair,)
+
+
+SUM_SQUARES_PAIR = Op("sum_squares_pair", _infer_pair, _decompose_pair, work=_squares_work)
+
+
+def sum_squares_pair(tensors: Sequence[Tensor]) -> Tensor:
+    """`sum_squares`, and a shrunk sum that is finite whenever the norm is: see `norm_of`."""
+    return SUM_SQUARES_PAIR([contiguous(x) for x in tensors])[0]
+
+
+def norm_of(squares: Expr, shrunk: Expr) -> Expr:
+    """The norm, from the two sums of `sum_squares_pair`."""
+    large = expr.sqrt(shrunk) * (1 / shrink(shrunk.dtype))
+    return expr.where(squares == math.inf, large, expr.sqrt(squares))
+
+
 def squared_norm(leaves: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
-    """`sum_squares` of the gradients of `leaves`, with what other ranks hold of sharded ones."""
+    """`sum_squares_pair` of these leaves' gradients, with what other ranks hold of sharded ones."""
     if not owners:
-        return sum_squares(gradients)
+        return sum_squares_pair(gradients)
     parts: dict[Owner | None, list[Tensor]] = {}
     for x, gradient in zip(leaves, gradients, strict=True):
         parts.setdefault(x.owner if type(x) is Share else None, []).append(gradient)
-    sums = [(owner, sum_squares(own)) for owner, own in parts.items()]
+    sums = [(owner, sum_squares_pair(own)) for owner, own in parts.items()]
     return functools.reduce(add, [x if owner is None else owner.add_up(x) for owner, x in sums])
 
 
@@ -78,8 +112,7 @@ def sum_squares_each(tensors: Sequence[Tensor]) -> Tensor:
     return SUM_SQUARES_EACH([contiguous(x) for x in tensors])[0]
 
 
-def clip_factor(total_squares: Expr, max_norm: Expr) -> Expr:
-    norm = expr.sqrt(total_squares)
+def clip_factor(norm: Expr, max_norm: Expr) -> Expr:
     return expr.where(norm > max_norm, max_norm / norm, 1)
 
 
@@ -117,15 +150,17 @@ def _step_formula(kind: str, controls: int, half: DType | None) -> Formula:
         s: Any = StepScalars(*args[-count:])  # type: ignore[arg-type]
         g, *old = args[controls:-count]
         if controls:
-            g = g * clip_factor(args[0], s.max_norm)
-        if controls > 1:
-            s = s._replace(unbias1=args[1], unbias2=args[2])
+            norm = expr.sqrt(args[0]) if controls == 1 else norm_of(*args[:2])
+            g = g * clip_factor(norm, s.max_norm)
+        if controls > 2:
+            s = s._replace(unbias1=args[2], unbias2=args[3])
         new = _rule(kind, s, g, old[0] if half is None else joined(old[0], old[-1], half), old[1:])
         if half is not None:
             weight, remainder = split(new[0], half)
             new = [weight, *new[1:], remainder]
         if controls:
-            new = [expr.where(expr.isfinite(args[0]), a, b) for a, b in zip(new, old, strict=True)]
+            is_taken = expr.isfinite(args[controls > 1])
+            new = [expr.where(is_taken, a, b) for a, b in zip(new, old, strict=True)]
         return tuple(new)
 
     return Formula(optimizer_step)
@@ -162,8 +197,9 @@ def optimizer_step(
 ) -> None:
     """Update `state` in place: the parameters, then their moments and their remainders, if any.
 
-    `control` is the squared norm of all gradients, of shape (). With shape (3,), Adam's two bias
-    corrections follow it. The caller has checked shapes and ruled out overlaps.
+    `control` is the squared norm of all gradients, of shape () or as `sum_squares_pair` gives it.
+    With shape (4,), Adam's two bias corrections follow that pair. The caller has checked shapes and
+    ruled out overlaps.
     """
     inputs = (control, *gradients)
     # Nesterov's rule is no kind of the backends' op, so it runs as a formula.

@@ -42,8 +42,7 @@ class Optimizer(ABC):
 
     With `max_grad_norm`, each step first scales the gradients down to that global norm, on the
     device. If the norm is not finite, the step changes no parameter and no tensor in `state`.
-    A float32 norm counts as infinite from 1.8e19, where its square does. Such a step is also
-    skipped without `max_grad_norm` if the gradients came through float16.
+    Such a step is also skipped without `max_grad_norm` if the gradients came through float16.
 
     A subclass defines `step`, as in PyTorch. Inside it, 16-bit parameters and their gradients are
     float32. What rounding takes from a parameter afterwards is kept, and is added at the next step.

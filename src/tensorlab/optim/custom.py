@@ -23,7 +23,7 @@ from tensorlab.engine.formula import Formula, converted, copy_into
 from tensorlab.engine.sharded import Share, resolved, share_of
 from tensorlab.engine.state import changed, state
 from tensorlab.engine.tensor import Tensor
-from tensorlab.ops.optimizer import NO_LIMIT, clip_factor, joined, split, squared_norm
+from tensorlab.ops.optimizer import NO_LIMIT, clip_factor, joined, norm_of, split, squared_norm
 
 if TYPE_CHECKING:
     from tensorlab.optim.base import Optimizer
@@ -81,17 +81,18 @@ def _run(optimizer: Optimizer, step: Callable[[], Any], has_closure: bool) -> An
         optimizer._is_managed = False
         for copy in copies:
             copy.take_out()
+    check = None if total is None else total[1]  # finite unless the step is skipped
     for copy in copies:
-        copy.store(total)
-    if total is not None:
+        copy.store(check)
+    if check is not None:
         for place, x in _state(optimizer).items():
             old = before.get(place)
             if old is not None and old.shape == x.shape:
-                _KEPT.into((x,), total.to(x.device), x, old)
+                _KEPT.into((x,), check.to(x.device), x, old)
             elif has_closure:  # made from the gradients that overflowed
-                _KEPT.into((x,), total.to(x.device), x, False)
+                _KEPT.into((x,), check.to(x.device), x, False)
         if is_scaled:
-            optimizer._loss_scale.adapt(total)
+            optimizer._loss_scale.adapt(check)
     return result
 
 
@@ -101,14 +102,14 @@ def _total_squares(params: list[Tensor]) -> Tensor | None:
 
 
 def step_squares(params: list[Tensor], gradients: list[Tensor]) -> Tensor:
-    """The squared norm of a step's gradients, or infinity inside another step that is skipped.
+    """The `squared_norm` of a step's gradients, or infinity inside another step that is skipped.
 
     A user's `step` is then given zeros, which the optimizers that it calls must not learn from.
     """
     total, enclosing = squared_norm(params, gradients), state.step_squares
     if enclosing is None:
         return total
-    return _KEPT.typed(total.dtype, enclosing.to(total.device), total, math.inf)
+    return _KEPT.typed(total.dtype, enclosing[1].to(total.device), total, math.inf)
 
 
 def _state(optimizer: Optimizer) -> dict[tuple[Any, ...], Tensor]:
@@ -131,9 +132,10 @@ _KEPT = Formula(lambda total, new, old: expr.where(expr.isfinite(total), new, ol
 
 
 @Formula
-def _clipped(gradient: Expr, total: Expr, limit: Expr) -> Expr:
+def _clipped(gradient: Expr, squares: Expr, shrunk: Expr, limit: Expr) -> Expr:
     # Zeros in a step that is skipped, since the state that it creates has nothing to go back to.
-    return expr.where(expr.isfinite(total), gradient * clip_factor(total, limit), 0)
+    factor = clip_factor(norm_of(squares, shrunk), limit)
+    return expr.where(expr.isfinite(shrunk), gradient * factor, 0)
 
 
 @functools.cache
@@ -170,7 +172,7 @@ class _Copy:
         if gradient is not None and total is None:
             self._wide_gradient = converted(gradient, wide)
         elif gradient is not None:
-            self._wide_gradient = _clipped.typed(wide, gradient.detach(), total, limit)
+            self._wide_gradient = _clipped.typed(wide, gradient.detach(), *total, limit)
 
     def put_in(self) -> None:
         """Make the parameter object, by which the step finds its state, refer to the copies."""

@@ -105,11 +105,13 @@ class _Fused(Optimizer):
             control = total
             if skips is not None:
                 if control is None:  # clipping has been turned off
-                    control = filled(params[0].device, dtypes.compute_type(params[0].dtype), (), 0)
+                    control = filled(
+                        params[0].device, dtypes.compute_type(params[0].dtype), (2,), 0
+                    )
                 control = skips.control(control, step, StepScalars(*scalars))
             optimizer_step(kind, given, tensors, control, scalars)
         if is_scaled and total is not None and not self._is_managed:
-            self._loss_scale.adapt(total)
+            self._loss_scale.adapt(total[1])
 
     def _structure(self) -> list[Any]:
         return [*super()._structure(), *map(self._kind, self.param_groups)]

@@ -18,8 +18,8 @@ from tensorlab.ops.arrays.creation import filled
 from tensorlab.ops.transfer import tensor
 from tensorlab.runtime.contract.kernels import StepScalars
 
-# That of the step's control. One elementwise launch writes both, so a count is kept three times.
-_SHAPE = (3,)
+# That of the step's control. One elementwise launch writes both, so a count is kept four times.
+_SHAPE = (4,)
 
 
 @dataclass(eq=False)
@@ -33,19 +33,22 @@ class Skips:
         """Count the `step`-th step if it is skipped, and give its control for `optimizer_step`."""
         control = empty(total_squares.device, total_squares.dtype, _SHAPE)
         rates = scalars.rest1, scalars.rest2, scalars.unbias1, scalars.unbias2
-        _counted.into((control, self.count), total_squares, self.count, step, *rates)
+        _counted.into((control, self.count), *total_squares, self.count, step, *rates)
         return control
 
 
 @Formula
-def _counted(total: Expr, skipped: Expr, step: Expr, *rates: Expr) -> tuple[Expr, Expr]:
+def _counted(
+    total: Expr, shrunk: Expr, skipped: Expr, step: Expr, *rates: Expr
+) -> tuple[Expr, Expr]:
     skipped = expr.minimum(skipped, step - 1)  # the user may have cleared the state
     place = expr.index()
-    rest, usual = (expr.where(place == 1, *pair) for pair in (rates[:2], rates[2:]))
+    rest, usual = (expr.where(place == 2, *pair) for pair in (rates[:2], rates[2:]))
     log_beta = expr.maximum(expr.floating("log1p", -rest), -100)  # a beta may be 0
     unbias = -1 / expr.floating("expm1", (step - skipped) * log_beta)
-    control = expr.where(place == 0, total, expr.where(skipped == 0, usual, unbias))
-    return control, expr.where(expr.isfinite(total), skipped, skipped + 1)
+    squares = expr.where(place == 0, total, shrunk)
+    control = expr.where(place < 2, squares, expr.where(skipped == 0, usual, unbias))
+    return control, expr.where(expr.isfinite(shrunk), skipped, skipped + 1)
 
 
 def set_apart(skips: dict[Tensor, Skips], params: Sequence[Tensor]) -> None:

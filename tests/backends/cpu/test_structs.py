@@ -6,7 +6,7 @@ from tensorlab.backends.cpu.backend import default_target
 from tensorlab.backends.cpu.structs import fill
 from tensorlab.runtime.contract.kernels import Request
 
-MANY = {"has_unbias": 1, "has_remainders": 0, "moments": 3, "task_elements": 2, "count": 1}
+MANY = {"totals": 1, "has_remainders": 0, "moments": 3, "task_elements": 2, "count": 1}
 
 
 def test_fields_are_laid_out_in_the_order_of_the_declaration():

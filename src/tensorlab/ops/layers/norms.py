@@ -4,30 +4,39 @@ from __future__ import annotations
 
 import math
 
-from tensorlab.core import checks, dtypes
+from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.errors import ShapeError
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import Layout, dense
 from tensorlab.engine.autograd import record
 from tensorlab.engine.dispatch import Call, Op, Operands
-from tensorlab.engine.formula import contiguous, laid_out
+from tensorlab.engine.formula import Formula, contiguous, laid_out
 from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, same_backend
 from tensorlab.ops.arrays.elementwise import astype, rsqrt
 from tensorlab.ops.arrays.views import reshaped
 from tensorlab.ops.layers.softmax import widened
-from tensorlab.runtime.contract.kernels import NormBackward
+from tensorlab.runtime.contract.kernels import NormBackward, shrink
 from tensorlab.runtime.work import per_element
+
+_IS_LARGE = Formula(lambda x, bound: abs(x) > bound, "norm")
+_SHARE = Formula(lambda test, share: expr.where(test > 0, expr.cast(share, test.dtype), 1), "norm")
 
 
 def _normalized(x: Tensor, centered: bool, eps: float) -> tuple[Tensor, Tensor]:
     """The normalized rows, and the factor that each was scaled by."""
     x = widened(x)
+    # A power of two, which rounds nothing, keeps the sum of a large row's squares in range.
+    is_large = _IS_LARGE(x, 2.0**-16 / shrink(x.dtype)).any(-1, keepdims=True)
+    share = _SHARE(astype(is_large, x.dtype), 2.0**-16 * shrink(x.dtype))
+    x = x * share
     if centered:
         x = x - x.mean(-1, keepdims=True)
         x = x - x.mean(-1, keepdims=True)  # what rounding left of a large mean
-    factor = rsqrt((x * x).mean(-1, keepdims=True) + eps)
-    return x * factor, factor
+    variance = (x * x).mean(-1, keepdims=True)
+    share = _SHARE(variance.detach(), share)  # in a row of equal values, eps is all there is
+    factor = rsqrt(variance + eps * share * share)
+    return x * factor, factor * share
 
 
 def _infer(centered: bool, x: Layout, *parameters: Layout | None) -> tuple[Layout]:

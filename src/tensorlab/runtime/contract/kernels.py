@@ -64,6 +64,8 @@ may mix float32, float16, bfloat16 and float64, so a kernel checks each one's dt
     dropout_attention, dropout_attention_backward: the same two, with a last input, seeds, and
         the scalars boost and threshold after the scale. They have no `chosen`.
     sum_squares: dense tensors... -> the sum of all their squares, shape ()
+    sum_squares_pair: dense tensors... -> [2], that sum and the one of their `LARGE` elements alone,
+        each times `shrink(dtype)`. The second stands in for the first where that overflows.
     sum_squares_each: n dense tensors of one dtype -> [n], the sum of the squares of each
     elementwise_each: each member's inputs -> each member's outputs; Program; its scalars
         `elementwise` for several `members`, none of which touches another's outputs. A member's
@@ -72,8 +74,8 @@ may mix float32, float16, bfloat16 and float64, so a kernel checks each one's dt
     optimizer_step: total_squares?, n gradients -> updated n parameters, n first moments unless
         "sgd", n second moments if "adamw"; kind: str; StepScalars. All are dense.
     mixed_step: as optimizer_step, with one or both of two additions. Further updated outputs are n
-        float32 remainders of 16-bit parameters. total_squares is [3], and then also holds the
-        unbias1 and unbias2 to use.
+        float32 remainders of 16-bit parameters. total_squares is [2], as from sum_squares_pair, or
+        [4], and then also holds the unbias1 and unbias2 to use.
 """
 
 from __future__ import annotations
@@ -289,13 +291,19 @@ class Attention(NamedTuple):
 
 DROPOUT_FLOPS = 10  # for each score of `Attention`: its three lines, a comparison and a choice
 MOMENTS = {"sgd": 0, "momentum": 1, "nesterov": 1, "adamw": 2}  # how many each kind of step keeps
+LARGE = 2.0**32  # elements up to this are too small to count in a sum of squares that overflows
+
+
+def shrink(dtype: DType) -> float:
+    """What a vector of this compute type is multiplied by, to square its norm if that is finite."""
+    return 2.0**-512 if dtype.itemsize == 8 else 2.0**-64
 
 
 class StepScalars(NamedTuple):
     """The launch scalars of `optimizer_step`, worked out on the host in double precision.
 
-    With total_squares given, nothing changes unless it is finite, and g is scaled by
-    max_norm / sqrt(total_squares) if that is below 1. Then
+    With total_squares given, nothing changes unless the norm that it stands for is finite, and g is
+    scaled by max_norm / norm if that is below 1. Then
 
         g += l2 * p
         sgd:       d = g

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 import tensorlab as tl
-from tensorlab.ops.optimizer import optimizer_step, sum_squares
-from tensorlab.runtime.contract.kernels import MOMENTS, StepScalars
+from tensorlab.ops.optimizer import optimizer_step, sum_squares, sum_squares_pair
+from tensorlab.runtime.contract.kernels import MOMENTS, StepScalars, shrink
 from tensorlab.testing.case import Case
 from tensorlab.testing.cases import OTHER_FLOATS
 from tensorlab.testing.inputs import Input, given, uniform
@@ -84,12 +84,24 @@ def _optimizers() -> Iterator[Case]:
             lambda *tensors: sum_squares(tensors),
             lambda *arrays: sum(np.sum(x * x) for x in arrays),
         )
+    for size in (67, 20_000):
+        yield Case(
+            "sum_squares_pair",
+            [Input((size,), values=uniform(1e12, 1e15)), Input((19,), tl.bfloat16)],
+            lambda *tensors: list(sum_squares_pair(tensors)),
+            lambda large, small: [np.sum(large**2), np.sum((large * shrink(tl.float32)) ** 2)],
+        )
+    huge = Input((131,), values=uniform(-1e30, 1e30))
+    for kind in ("sgd", "adamw"):  # the squares of these gradients overflow
+        run, reference = (partial(f, kind=kind, limit=3.0) for f in (_stepped, _reference))
+        op, inputs = "AdamW" if kind == "adamw" else "SGD", [Input((131,)), huge, huge]
+        yield Case(op, inputs, run, reference, label="huge gradients", floor=1)
 
 
 def _mixed(p: tl.Tensor, g: tl.Tensor, *moments: tl.Tensor, kind: str) -> list[tl.Tensor]:
     """Two steps too small for `p` to hold. The results are float32, with p + remainder first."""
     state = [p, *moments, tl.zeros_like(p, dtype=tl.float32)]
-    control = tl.tensor([4.0, 2.0, 3.0], device=p.device)  # the squared norm, and both corrections
+    control = tl.tensor([4.0, 0.0, 2.0, 3.0], device=p.device)  # the squares, and both corrections
     rates = {"beta1": _BETA1, "rest1": 1 - _BETA1, "beta2": _BETA2, "rest2": 1 - _BETA2}
     for _ in range(2):
         scalars = StepScalars(lr=_SMALL_LR, eps=_EPS, max_norm=1.0, **rates)

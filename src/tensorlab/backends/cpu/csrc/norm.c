@@ -7,6 +7,16 @@ typedef struct {
 
 INLINE vf normalized(vf x, Moments m) { return ((x - m.mean) - m.residue) * m.factor; }
 
+// For a row whose sums have left float32's range.
+static Moments moments_in_doubles(Line x, i64 centered, float eps) {
+    double mean = 0, squares = 0;
+    for (i64 i = 0; centered && i < x.count; i++) mean += get_one(x, i);
+    mean /= x.count;
+    for (i64 i = 0; i < x.count; i++) squares += (get_one(x, i) - mean) * (get_one(x, i) - mean);
+    return (Moments){(float)mean, (float)(mean - (float)mean),
+                     (float)(1 / __builtin_sqrt(squares / x.count + eps))};
+}
+
 // The mean is taken out before squaring, so a large one does not cancel. What rounding leaves of
 // it is the residue.
 INLINE Moments moments_of(Line x, i64 centered, float eps) {
@@ -21,6 +31,7 @@ INLINE Moments moments_of(Line x, i64 centered, float eps) {
     }
     const double residue = centered ? sum_total(&gaps) * share : 0;
     const float variance = (float)(sum_total(&squares) * share - residue * residue);
+    if (!LIKELY(isfinite(variance))) return moments_in_doubles(x, centered, eps);
     return (Moments){mean, (float)residue,
                      1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + eps)};
 }

@@ -9,7 +9,8 @@ PLAN(Member, {
 PLAN(Many, {
     i64 count, task_elements;
     i64 moments;  // 0 for SGD, 1 for momentum, 2 for AdamW; they are float32
-    i64 has_remainders, has_unbias;  // the additions of mixed_step
+    i64 has_remainders;
+    i64 totals;  // elements of the squared norm: 1, a pair, or that and Adam's two corrections
     Member member[];
 });
 
@@ -24,7 +25,24 @@ INLINE Line part_of(const Many *p, i64 t, i64 task, char *data, i64 dtype) {
     return (Line){data + (first - start) * width_of(dtype), dtype, 1, count};
 }
 
-// Scratch is a double for each task.
+// contract.kernels.LARGE and shrink.
+#define LARGE 0x1p32
+#define SHRINK 0x1p-64
+
+static double large_squares(const Call *call, i64 task) {
+    const Many *p = call->plan;
+    double total = 0;
+    for (i64 t = 0; t < p->count; t++) {
+        const Line x = part_of(p, t, task, call->data[t], p->member[t].dtype);
+        for (i64 i = 0; i < x.count && isfinite(total); i++) {
+            const double value = get_one(x, i);
+            if (!(fabs(value) <= LARGE)) total += value * value;
+        }
+    }
+    return total;
+}
+
+// Scratch is two doubles for each task: the sums of all its squares, and of the large ones.
 static void sum_squares_task(const Call *call, i64 task, const Worker *worker) {
     const Many *p = call->plan;
     Sum sum = {0};
@@ -35,16 +53,20 @@ static void sum_squares_task(const Call *call, i64 task, const Worker *worker) {
             sum_add(&sum, value * value);
         }
     }
-    ((double *)call->data[p->count + 1])[task] = sum_total(&sum);
+    double *sums = (double *)call->data[p->count + 1] + 2 * task;
+    sums[0] = sum_total(&sum);
+    sums[1] = p->totals == 1 || sums[0] < LARGE * LARGE ? 0 : large_squares(call, task);
 }
 
 static int sum_squares(Call *call) {
     const Many *p = call->plan;
     parallel_for(call, many_tasks(p), sum_squares_task);
-    double total = 0;
-    for (i64 task = 0; task < many_tasks(p); task++)
-        total += ((double *)call->data[p->count + 1])[task];
-    *(float *)call->data[p->count] = (float)total;
+    for (i64 which = 0; which < p->totals; which++) {
+        double total = 0;
+        for (i64 task = 0; task < many_tasks(p); task++)
+            total += ((double *)call->data[p->count + 1])[2 * task + which];
+        ((float *)call->data[p->count])[which] = (float)(which ? total * SHRINK * SHRINK : total);
+    }
     return 0;
 }
 
@@ -56,8 +78,13 @@ static void optimizer_task(const Call *call, i64 task, const Worker *worker) {
     const i64 moments = p->moments, has_remainders = p->has_remainders;
     float s[STEP_SCALARS], clip = 1;
     for (int i = 0; i < STEP_SCALARS; i++) s[i] = (float)call->scalars[i];
-    if (call->data[0]) clip = fminf(s[MAX_NORM] / __builtin_sqrtf(*(float *)call->data[0]), 1);
-    for (int i = 0; i < 2 * p->has_unbias; i++) s[UNBIAS1 + i] = ((float *)call->data[0])[1 + i];
+    const float *totals = (const float *)call->data[0];
+    if (totals) {
+        const float norm = isfinite(totals[0]) ? __builtin_sqrtf(totals[0])
+                                               : __builtin_sqrtf(totals[1]) / (float)SHRINK;
+        clip = fminf(s[MAX_NORM] / norm, 1);
+    }
+    for (int i = 2; i < p->totals; i++) s[UNBIAS1 + i - 2] = totals[i];
     for (i64 t = 0; t < p->count; t++) {
         char *const *data = call->data + 1 + t;
         const Line gradient = part_of(p, t, task, data[0], p->member[t].gradient_dtype);
@@ -92,7 +119,8 @@ static void optimizer_task(const Call *call, i64 task, const Worker *worker) {
 }
 
 static int optimizer_step(Call *call) {
-    if (call->data[0] && !isfinite(*(float *)call->data[0])) return 0;
-    parallel_for(call, many_tasks(call->plan), optimizer_task);
+    const Many *p = call->plan;
+    if (p->totals && !isfinite(((float *)call->data[0])[p->totals > 1])) return 0;
+    parallel_for(call, many_tasks(p), optimizer_task);
     return 0;
 }

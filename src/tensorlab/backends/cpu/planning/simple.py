@@ -78,11 +78,11 @@ def _group_norm(target: Target, request: Request) -> Kernel | None:
     return target.kernel(request.op, request, plan, scratch=scratch)
 
 
-@PLANNERS.register("sum_squares", "optimizer_step", "mixed_step")
+@PLANNERS.register("sum_squares", "sum_squares_pair", "optimizer_step", "mixed_step")
 def _many(target: Target, request: Request) -> Kernel | None:
-    if request.op == "sum_squares":
+    if is_sum := request.op.startswith("sum_squares"):
         tensors = gradients = request.inputs
-        wide, moments, total = request.outputs, 0, None
+        wide, moments, total = request.outputs, 0, request.outputs[0]
     else:
         total, *rest = request.inputs
         gradients, tensors = tuple(rest), request.outputs[: len(rest)]
@@ -102,10 +102,10 @@ def _many(target: Target, request: Request) -> Kernel | None:
         task_elements=task_elements,
         moments=moments,
         has_remainders=int(len(request.outputs) > (1 + moments) * len(tensors)),
-        has_unbias=int(total is not None and total.size > 1),
+        totals=0 if total is None else total.size,
         member=members,
     )
-    if request.op == "sum_squares":
-        scratch = 8 * parts_of(ends[-1], task_elements)
+    if is_sum:
+        scratch = 16 * parts_of(ends[-1], task_elements)
         return target.kernel("sum_squares", request, plan, scratch=scratch)
     return target.kernel("optimizer_step", request, plan)

@@ -2,7 +2,7 @@
 
 // total = x + addend, and y is its norm. weight, bias: [width].
 KERNEL {
-    SHARED(real, space, 2 * THREADS);
+    SHARED(real, space, 3 * THREADS);
     const Row row = find_row(GROUP, team, rows, width);
     real values[HELD], others[HELD];
     HOLD(values, x, row, row.base, row.end, 0);

@@ -11,7 +11,7 @@
 // partials: [3, groups, width], of dweight, dbias and the rows that were stored last.
 KERNEL {
     SHARED(real, space, HELD * THREADS);
-    SHARED(real, meeting, 2 * THREADS);
+    SHARED(real, meeting, 3 * THREADS);
     real dgains[HELD], dshifts[HELD], totals[HELD];
     // dbias waits in shared memory, which leaves registers for two groups on a processor.
     EACH_HELD(i) dgains[i] = totals[i] = space[i * THREADS + THREAD] = 0;

@@ -1,4 +1,5 @@
 #include "eight_elements.cl"
+#include "norm_sums.cl"
 #include "rows.cl"
 
 // A team holds a row in registers, so memory is read once: each thread has RUNS times 8 elements.
@@ -15,23 +16,20 @@
     EACH_RUN(r_) STORE8(p, base + COLUMN(row, r_), 1, (count) - COLUMN(row, r_), values + 8 * r_)
 
 // Normalizes `values` as norm_rows.cl does, and gives the factor. Those past the end stay 0.
-// `space` holds 2 * THREADS values.
+// `space` holds 3 * THREADS values.
 DEVICE real normalize_held(
     real* values, Row row, idx width, bool centered, real eps, LOCAL real* space
 ) {
-    real rough = 0, sums[2] = {0, 0};
-    if (centered) EACH_HELD(i) rough += values[i];
+    real rough = 0, sums[3] = {0, 0, 0};
+    if (centered) EACH_HELD(i) rough = fma(values[i], (real)TERM_SHARE, rough);
     TEAM_REDUCE(&rough, 1, SUM, row.team, 1, space);
-    rough /= (real)width;
+    rough = mean_of(rough, width);
     EACH_HELD(i) {
         values[i] = EXISTS(row, i) ? values[i] - rough : 0;
-        sums[0] += values[i];
-        sums[1] = fma(values[i], values[i], sums[1]);
+        add_gap(sums, values[i]);
     }
-    TEAM_REDUCE(sums, 2, SUM, row.team, 1, space);
-    const real fine = centered ? sums[0] / (real)width : 0;
-    const real variance = sums[1] / (real)width - fine * fine;
-    const real factor = 1 / sqrt((variance < 0 ? 0 : variance) + eps);
-    EACH_HELD(i) values[i] = EXISTS(row, i) ? (values[i] - fine) * factor : 0;
-    return factor;
+    TEAM_REDUCE(sums, 3, SUM, row.team, 1, space);
+    const Norm norm = norm_of(rough, sums, width, centered, eps);
+    EACH_HELD(i) values[i] = EXISTS(row, i) ? (values[i] - norm.fine) * norm.factor : 0;
+    return norm.factor;
 }

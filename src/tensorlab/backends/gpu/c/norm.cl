@@ -2,7 +2,7 @@
 
 // weight, bias: [width].
 KERNEL {
-    SHARED(real, space, 2 * THREADS);
+    SHARED(real, space, 3 * THREADS);
     const Row row = find_row(GROUP, team, rows, width);
     const Norm norm = find_norm(x, row, width, centered, eps, space);
     EACH_QUAD(row, c) {

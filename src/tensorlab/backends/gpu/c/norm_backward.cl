@@ -14,7 +14,7 @@
 
 // moments: [rows, 4], what norm_parameters needs to normalize each row again.
 KERNEL {
-    SHARED(real, space, 2 * THREADS);
+    SHARED(real, space, 3 * THREADS);
     const Row row = find_row(GROUP, team, rows, width);
     const Norm norm = find_norm(x, row, width, centered, eps, space);
     real values[4], slopes[4], means[2] = {0, 0};

@@ -1,3 +1,4 @@
+#include "large_squares.cl"
 #include "slots.cl"
 
 #if MOMENTS == 0
@@ -35,13 +36,14 @@ KERNEL {
     const Share share = find_share(GROUP, slot);
     real clip = 1;
     if (has_total_squares) {
-        const real squares = LOAD(total_squares, 0), ratio = max_norm / sqrt(squares);
-        if (!(fabs(squares) < real_highest)) return;
+        const real squares = LOAD(total_squares, 0), shrunk = LOAD(total_squares, totals > 1);
+        if (!(fabs(shrunk) < real_highest)) return;
+        const real ratio = max_norm / (squares < real_highest ? sqrt(squares) : sqrt(shrunk) / shrink());
         if (ratio < 1) clip = ratio;
     }
 #if MOMENTS == 2
-    const real factor1 = has_unbias ? LOAD(total_squares, 1) : unbias1;
-    const real factor2 = has_unbias ? LOAD(total_squares, 2) : unbias2;
+    const real factor1 = totals > 2 ? LOAD(total_squares, 2) : unbias1;
+    const real factor2 = totals > 2 ? LOAD(total_squares, 3) : unbias2;
 #endif
     EACH_QUAD(share, at) {
         real values[4], direction[4];

@@ -96,31 +96,31 @@ def plan_elementwise_each(plan: Plan) -> None:
 
 def _squares_launches(plan: Plan) -> list[_Slots]:
     tensors = [(x.size, [plan.input(at)]) for at, x in enumerate(plan.request.inputs)]
-    return list(_launches(plan, "x", tensors, 0))
+    return list(_launches(plan, "x", tensors, 0, sizes=3))
 
 
-def _add_squares(plan: Plan, slots: _Slots, sums: Place) -> None:
+def _add_squares(plan: Plan, slots: _Slots, sums: Place, width: int = 1) -> None:
     plan.add(
         "sum_squares",
         slots.groups,
         slots.places["x"],
         {"out": sums},
-        slots.sizes,
+        {**slots.sizes, "sums": width},
         types={"real": sums.dtype, **slots.types},
         settings=slots.settings,
     )
 
 
-@PLANNERS.register("sum_squares")
+@PLANNERS.register("sum_squares", "sum_squares_pair")
 def plan_sum_squares(plan: Plan) -> None:
     out, launches = plan.output(0), _squares_launches(plan)
-    count = sum(slots.groups for slots in launches)
-    sums = target = out if count == 1 else plan.temporary(out.dtype, count)
+    count, width = sum(slots.groups for slots in launches), plan.request.outputs[0].size
+    sums = target = out if count == 1 else plan.temporary(out.dtype, count * width)
     for slots in launches:
-        _add_squares(plan, slots, target)
-        target = target._replace(offset=target.offset + slots.groups)
+        _add_squares(plan, slots, target, width)
+        target = target._replace(offset=target.offset + slots.groups * width)
     if count > 1:
-        add_reduce(plan, "sum", sums, dense(out.dtype, (1, count, 1)), out)
+        add_reduce(plan, "sum", sums, dense(out.dtype, (1, count, width)), out)
 
 
 @PLANNERS.register("sum_squares_each")
@@ -160,7 +160,7 @@ def plan_optimizer_step(plan: Plan) -> None:
             slots.groups,
             {"total_squares": plan.input(0, real), **slots.places["g"]},
             {name: place for role in roles[1:] for name, place in slots.places[role].items()},
-            {**slots.sizes, "has_unbias": int(control is not None and control.size > 1)},
+            {**slots.sizes, "totals": 0 if control is None else control.size},
             optional=["total_squares"],
             scalars={name: (at, real) for at, name in enumerate(StepScalars._fields)},
             types={"real": real, "operand": slots.types["p"], **slots.types},

@@ -19,6 +19,12 @@ fn infinity() -> f32 { return from_bits(0x7f800000u); }
 fn not_a_number() -> f32 { return from_bits(0x7fc00000u); }
 fn is_zero(x: f32) -> bool { return size_bits(x) == 0u; }
 fn is_finite(x: f32) -> bool { return size_bits(x) < 0x7f800000u; }
+// As in large_squares.cl: the square of a large value times `factor`, and 0 for the others.
+const SHRINK = 0x1p-64f;
+fn large_square(x: f32, factor: f32) -> f32 {
+    let shrunk = settled(select(x, 0.0, size_bits(x) <= 0x4f800000u) * factor);
+    return shrunk * shrunk;
+}
 fn f32_is_nan(x: f32) -> bool { return size_bits(x) > 0x7f800000u; }
 fn i32_is_nan(x: i32) -> bool { return false; }
 fn u32_is_nan(x: u32) -> bool { return false; }

@@ -26,7 +26,7 @@ def turns(kernel: str, size: Mapping[str, int]) -> int:
         extent = min(size["chunk"], size.get("extent") or size["rows"])
         return extent if kernel == "sort_runs" else 2 * ceil_div(extent, size["team"]) + 2 * _TREE
     if kernel in (*_ROWS, "norm", "norm_backward"):
-        return 4 * ceil_div(size["width"], size["team"]) + 5 * _TREE
+        return 4 * ceil_div(size["width"], size["team"]) + 6 * _TREE
     if kernel in _TILED:
         streamed = size["queries"] if kernel == "attention_keys" else size["keys"]
         tiles = ceil_div(streamed, 16) * (size["sharing"] if kernel == "attention_keys" else 1)

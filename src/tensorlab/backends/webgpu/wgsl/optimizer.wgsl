@@ -16,16 +16,16 @@ fn tl_elementwise_each() {
     for (var at = share.x; at < share.y; at += THREADS) { program(array(at), at, real()); }
 }
 
-// out: one sum for each group.
+// out: [groups, sums], where the second sum is that of the large squares.
 fn tl_sum_squares() {
     let share = find_share();
-    var total = 0.0;
+    var totals = vec2(0.0);
     for (var at = share.x; at < share.y; at += THREADS) {
         let value = x_load(at);
-        total += value * value;
+        totals += vec2(value * value, large_square(value, SHRINK));
     }
-    total = team_fold(total, THREADS, 1, true);
-    if thread == 0 { out_store(group, total); }
+    totals = vec2(team_fold(totals.x, THREADS, 1, true), team_fold(totals.y, THREADS, 1, true));
+    if thread < arg.sums { out_store(group * arg.sums + thread, totals[thread]); }
 }
 
 // Group s adds up the `sums` that the groups of slot s have left.
@@ -46,11 +46,13 @@ fn tl_optimizer_step() {
     var clip = 1.0;
     if has_total_squares {
         let squares = total_squares_load(0);
-        if !is_finite(squares) { return; }
-        if f32_sqrt(squares) > arg.max_norm { clip = arg.max_norm / sqrt(squares); }
+        let shrunk = total_squares_load(i32(arg.totals > 1));
+        if !is_finite(shrunk) { return; }
+        let norm = select(f32_sqrt(shrunk) / SHRINK, f32_sqrt(squares), is_finite(squares));
+        if norm > arg.max_norm { clip = arg.max_norm / norm; }
     }
     var unbias = vec2(arg.unbias1, arg.unbias2);
-    if arg.has_unbias != 0 { unbias = vec2(total_squares_load(1), total_squares_load(2)); }
+    if arg.totals > 2 { unbias = vec2(total_squares_load(2), total_squares_load(3)); }
     for (var at = share.x; at < share.y; at += THREADS) {
         var value = p_load(at);
         if REMAINDERS != 0 {

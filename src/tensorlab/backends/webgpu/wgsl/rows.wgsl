@@ -78,21 +78,30 @@ fn tl_cross_entropy_backward() {
 }
 
 // (rough, fine, factor) for the row of x. The mean is rough + fine: the second pass finds what
-// rounding left of a large one. Without `centered` both are 0.
+// rounding left of a large one. Without `centered` both are 0. norm_sums.cl explains the shares.
 fn norm_terms(row: Row) -> vec3<f32> {
+    const term_share = 0x1p-20f;
+    const gap_share = SHRINK / 1024.0;
     var rough = 0.0;
     if arg.centered != 0 {
-        for (var at = row.first; at < row.end; at += arg.team) { rough += x_load(at); }
+        for (var at = row.first; at < row.end; at += arg.team) {
+            rough += settled(x_load(at) * term_share);
+        }
     }
-    rough = row_sum(rough) / f32(arg.width);
-    var sums = vec2(0.0);
+    rough = row_sum(rough) / (f32(arg.width) * term_share);
+    var sums = vec3(0.0);
     for (var at = row.first; at < row.end; at += arg.team) {
         let gap = settled(x_load(at) - rough);
-        sums += vec2(gap, gap * gap);
+        sums += vec3(settled(gap * term_share), gap * gap, large_square(gap, gap_share));
     }
-    let fine = select(0.0, row_sum(sums.x) / f32(arg.width), arg.centered != 0);
-    let variance = row_sum(sums.y) / f32(arg.width) - fine * fine;
-    return vec3(rough, fine, 1.0 / f32_sqrt(f32_max(variance, 0.0) + arg.eps));
+    let fine = select(0.0, row_sum(sums.x) / (f32(arg.width) * term_share), arg.centered != 0);
+    let squares = vec2(row_sum(sums.y), row_sum(sums.z));
+    let is_large = !is_finite(squares.x);
+    let share = select(1.0, gap_share, is_large);
+    let centre = settled(fine * share);
+    let variance = select(squares.x, squares.y, is_large) / f32(arg.width) - centre * centre;
+    let unit = select(1.0, share, variance > 0.0);
+    return vec3(rough, fine, unit / f32_sqrt(f32_max(variance, 0.0) + arg.eps * unit * unit));
 }
 
 fn normalized(at: i32, terms: vec3<f32>) -> f32 {
