@@ -172,6 +172,11 @@ def test_a_norm_of_rows_whose_squares_overflow(backend, norm, compiled):
         np.testing.assert_allclose(x, y, 1e-4, 1e-4)
 
 
+def test_a_variance_that_overflows_does_not_pass_for_a_result(backend):
+    x = tl.tensor([[1e20, 1.0], [-1e20, 3.0]])
+    assert_close(tl.nn.BatchNorm1d(2)(x), [[np.nan, -1], [np.nan, 1]])
+
+
 def test_a_norm_of_doubles_whose_squares_overflow(backend):
     if tl.float64 in backend.dtypes:
         x = tl.tensor([[1e300, 3e300]], dtype=tl.float64)

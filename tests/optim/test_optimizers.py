@@ -71,7 +71,7 @@ def test_the_first_adamw_step_of_a_weight_however_often_it_is_listed(backend, li
     assert found == pytest.approx([0.899, 0.2, 0.004], rel=1e-6)
 
 
-@pytest.mark.parametrize("gradient", [[3e19, 4e19], [math.nan, 1], [math.inf, 1]])
+@pytest.mark.parametrize("gradient", [[3e38, 3e38], [math.nan, 1], [math.inf, 1]])
 def test_a_norm_that_is_not_finite_skips_the_step(backend, gradient):
     w = parameter([1, 2], gradient)
     optimizer = tl.optim.AdamW([w], lr=0.1, max_grad_norm=1)

@@ -64,6 +64,13 @@ def _over_rows(x: Tensor) -> Tensor:
 
 
 _SCALE = Formula(lambda variance, eps, weight: weight / expr.sqrt(variance + eps), "norm")
+# A variance that has overflowed would make every result the bias, and no loss would show it.
+_OWN_SCALE = Formula(
+    lambda variance, eps, weight: (
+        weight / expr.sqrt(expr.where(variance == math.inf, math.nan, variance + eps))
+    ),
+    "norm",
+)
 _NORMALIZED = Formula(lambda x, mean, scale, bias: (x - mean) * scale + bias, "norm")
 _SPREAD = Formula(lambda variance, own, mean: variance + (own - mean) ** 2, "norm")
 _DX = Formula(lambda dy, x, mean, scale, a, b: dy * scale - a - (x - mean) * b, "norm_backward")
@@ -101,7 +108,7 @@ class _Norm(NamedTuple):
         """The result, the means and the variances."""
         with no_grad():
             mean, variance = self.statistics(x)
-            scale = _SCALE(variance, self.eps, _or(weight, 1.0))
+            scale = _OWN_SCALE(variance, self.eps, _or(weight, 1.0))
             y = _NORMALIZED.typed(x.dtype, x, _over_rows(mean), _over_rows(scale), _or(bias, 0.0))
         y = record(self.op, y, (x, weight, bias), self.rule, x, weight, mean, variance)
         return y, mean, variance
