@@ -134,11 +134,9 @@ def get_backend(name: Device | None = None) -> Backend:
     >>> tl.get_backend("numpy") is tl.get_backend("numpy")
     True
     """
-    if isinstance(name, Backend):
-        return name
     if name is None:
         return _override.backend or _default or _initial_default()
-    return shared_backend(name, strict=False)
+    return name if isinstance(name, Backend) else shared_backend(name, strict=False)
 
 
 def is_dry_run(name: str | None = None) -> bool:

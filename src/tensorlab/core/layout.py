@@ -108,7 +108,11 @@ def as_items(value: Any) -> Sequence[Any]:
 
 def as_shape(op: str, shape: Any) -> Shape:
     """A user's shape, an integer or a sequence of them, as a tuple."""
-    return tuple([checks.size(op, "each size of the shape", n) for n in as_items(shape)])
+    sizes = tuple(as_items(shape))
+    for n in sizes:
+        if type(n) is not int or n < 0:
+            return tuple([checks.size(op, "each size of the shape", n) for n in sizes])
+    return sizes
 
 
 def as_axis(op: str, axis: Any, ndim: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
+import math
 import operator
 import traceback
 import weakref
@@ -102,8 +103,7 @@ def _release(error: OutOfMemoryError) -> None:
 
 def _key(x: Tensor) -> Edge:
     """The edge of `x`, with the user's own leaf in place of a stand-in."""
-    edge = edge_of(x)
-    return edge if isinstance(edge, tuple) else edge._itself()
+    return x._itself() if x._source is None else edge_of(x)
 
 
 def _layout(edge: Edge) -> Layout:
@@ -227,13 +227,16 @@ class _Pass:
         return edge_of(root)
 
     def _find_useful(self, roots: Sequence[Edge]) -> None:
-        ages = [edge[0].order if isinstance(edge, tuple) else -1 for edge in self._wanted]
-        oldest, self._has_computed_targets = min(ages), max(ages) >= 0
+        oldest = math.inf
+        for target in self._wanted:
+            age = target[0].order if type(target) is tuple else -1
+            oldest = age if age < oldest else oldest
+            self._has_computed_targets |= age >= 0
         reached: set[Edge] = set()
         nodes: set[Node] = set()
-        waiting: list[Edge | None] = [*roots]
+        waiting: list[Any] = [*roots]
         while waiting:
-            if isinstance(edge := waiting.pop(), tuple):
+            if type(edge := waiting.pop()) is tuple:
                 reached.add(edge)
                 if (node := edge[0]).order > oldest and node not in nodes:
                     nodes.add(node)
@@ -253,10 +256,10 @@ class _Pass:
             position = [edge in reached for edge in self._wanted].index(False)
             raise AutogradError(f"grad: the outputs do not depend on input {position}")
 
-    def _is_needed(self, edge: Edge | None) -> bool:
+    def _is_needed(self, edge: Any) -> bool:
         if edge is None or self._useful is None:
             return edge is not None
-        if isinstance(edge, tuple):
+        if type(edge) is tuple:
             return edge[0] in self._useful or edge in self._targets
         return edge._itself() in self._targets
 
@@ -301,8 +304,9 @@ class _Pass:
         if saved and not self._retain_graph:
             node.saved, node.edges = None, []
             del node.rule
-        for edge, need, result in zip(edges, needs, results, strict=True):
-            if not need or edge is None or result is None:
+        assert len(results) == len(edges)
+        for position, result in enumerate(results):
+            if result is None or not needs[position] or (edge := edges[position]) is None:
                 continue
             if type(result) is Cleared:
                 self._send(edge, _cleared(result, given, in_place=is_own), is_own=True)
@@ -328,8 +332,8 @@ class _Pass:
                 self._found[x] = gradient
         return is_seen
 
-    def _send(self, edge: Edge, gradient: Tensor | Part, is_own: bool = False) -> None:
-        if not isinstance(edge, tuple):
+    def _send(self, edge: Any, gradient: Tensor | Part, is_own: bool = False) -> None:
+        if type(edge) is not tuple:
             leaf = edge._itself()
             if leaf is edge or leaf not in self._leaves:
                 self._leaves[leaf] = edge
@@ -345,7 +349,7 @@ class _Pass:
     def _sum(
         self, total: Tensor | None, gradient: Tensor | Part, layout: Layout, is_own: bool
     ) -> Tensor:
-        if isinstance(gradient, Part):
+        if not isinstance(gradient, Tensor):
             if total is not None and (gradient.dtype is None or gradient.dtype == layout.dtype):
                 if id(total) not in self._own:
                     total = table.converted(total, layout.dtype)

@@ -241,13 +241,18 @@ class Formula:
         return self._traces[key]
 
 
+_NUMBERS = (int, float, numbers.Real, np.bool_, dtypes.bfloat16.type)  # the quick ones first
+
+
 def is_scalar(value: Any) -> bool:
     """Whether `value` is a Python or NumPy number."""
-    return isinstance(value, (numbers.Real, np.bool_, dtypes.bfloat16.type))
+    return isinstance(value, _NUMBERS)
 
 
 def as_scalar(op: str, value: Any) -> Any:
     """A number as a Python one; anything else is refused."""
+    if type(value) in (int, float):
+        return value
     if isinstance(value, Tensor):
         raise DTypeError(f"{op}: expected a number, not a Tensor; use .item()")
     if not is_scalar(value):

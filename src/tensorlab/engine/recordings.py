@@ -62,12 +62,13 @@ class Recorder(Observer):
         self._slots = {id(x): slot for slot, x in reversed(list(enumerate(operands)))}
         self._new: dict[int, tuple[int, weakref.ref[Buffer]]] = {}  # by id, those not released
         self._steps: list[Memory | Run] = []
-        self._has_run, self._is_whole = False, True
+        self._outputs: set[int] = set()  # the slots that a kernel may have written
+        self._is_whole = True
 
     @property
     def can_repeat(self) -> bool:
         """Whether the call has launched something, and has done only what steps can do."""
-        return self._has_run and self._is_whole
+        return bool(self._outputs) and self._is_whole
 
     def record(self, event: Event) -> None:
         if event.kind == "release" or not self._is_whole:
@@ -86,7 +87,8 @@ class Recorder(Observer):
             pairs = zip(used, subject.offsets, strict=True)
             offsets = tuple([0 if slot < 0 else offset - starts[slot] for slot, offset in pairs])
             self._steps.append(Run(subject.kernel, used, offsets, tuple(subject.scalars)))
-            self._has_run = True
+            request = subject.kernel.request
+            self._outputs.update(used[len(request.inputs) if request else 0 :])
         else:  # such as a transfer, or a launch that reads a cached table
             self._is_whole = False
 
@@ -115,7 +117,8 @@ class Recorder(Observer):
         if is_kept or not self.can_repeat:
             return None
         pairs = enumerate(zip(self._operands, self._versions, strict=True))
-        written = tuple([slot for slot, (x, version) in pairs if x.version != version])
+        changed = {slot for slot, (x, version) in pairs if x.version != version}
+        written = tuple(changed & self._outputs)  # the others are another thread's doing
         return Recording(len(self._starts), written, tuple(self._steps), tuple(places), finish)
 
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from tensorlab.core.layout import Layout
 from tensorlab.core.weak import alive, remember
@@ -121,15 +121,9 @@ def _stands_alone(x: Tensor, others: Sequence[Tensor | None]) -> bool:
     return not is_noted or len(sharers) == 1
 
 
-class _NodeCopy(NamedTuple):
-    """A node, with numbers in place of its edges and saved values."""
-
-    name: str
-    rule: Rule
-    outputs: list[Layout]
-    identities: Sequence[int] | None
-    edges: list[int]
-    saved: list[tuple[int, bool]]  # and whether its buffer lists it
+#: A node's name, rule, outputs and identities, then the numbers of its edges, and those of its saved
+#: values with whether the buffer lists each.
+_NodeCopy: TypeAlias = tuple[str, Rule, list[Layout], Any, list[int], list[tuple[int, bool]]]
 
 
 class _Graph:
@@ -142,7 +136,7 @@ class _Graph:
     def __init__(self, operands: Sequence[Tensor], results: list[Any], pack: Any) -> None:
         self._count, self._pack = len(results), pack
         self.tensors = [*results, *{id(x): x for x in operands if x._tracked}.values()]
-        self._inputs = range(self._count, len(self.tensors))
+        self._inputs = [*range(self._count, len(self.tensors))]
         self._nodes: list[_NodeCopy] = []
         self._sources: list[tuple[int, int]] = []  # each computed result, and its edge
 
@@ -176,9 +170,7 @@ class _Graph:
                 saved.append((len(tensors), is_listed))
                 tensors.append(x)
             edges, rule = [number_of(edge) for edge in node.edges], _replayed_rule(node.rule)
-            self._nodes.append(
-                _NodeCopy(node.name, rule, node.outputs, node.identities, edges, saved)
-            )
+            self._nodes.append((node.name, rule, node.outputs, node.identities, edges, saved))
             for position in range(len(node.outputs)):
                 numbers[node, position] = len(numbers)
         for i, x in enumerate(tensors[: self._count]):
@@ -196,11 +188,12 @@ class _Graph:
             node.name, node.rule, node.order = name, rule, next(order)
             node.outputs, node.identities = outputs, identities
             node.hooks = node.origin = None
-            node.edges = [*map(links.__getitem__, edges)]
-            node.saved, node.versions = values, versions = [], []
+            node.edges, node.saved, node.versions = [], [], []
+            for i in edges:
+                node.edges.append(links[i])
             for i, is_listed in saved:
-                values.append(x := tensors[i])
-                versions.append(0 if x is None else x._buffer.version)
+                node.saved.append(x := tensors[i])
+                node.versions.append(0 if x is None else x._buffer.version)
                 if is_listed:
                     x._buffer.saved = remember(x._buffer.saved, x)
             for position in range(len(outputs)):

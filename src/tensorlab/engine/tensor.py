@@ -392,7 +392,7 @@ class Tensor:
     @property
     def T(self) -> Tensor:  # noqa: N802
         """A view with the axes reversed."""
-        return table.permute_dims(self, tuple(range(len(self._layout.shape) - 1, -1, -1)))
+        return table.reversed_axes(self)
 
     @property
     def mT(self) -> Tensor:  # noqa: N802

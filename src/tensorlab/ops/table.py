@@ -52,7 +52,7 @@ from tensorlab.ops.arrays.reductions import (
     sum_to,
 )
 from tensorlab.ops.arrays.statistics import logsumexp, mean, std, var
-from tensorlab.ops.arrays.views import permute_dims, reshape, squeeze, swapaxes
+from tensorlab.ops.arrays.views import permute_dims, reshape, reversed_axes, squeeze, swapaxes
 from tensorlab.ops.arrays.writes import assign, update, update_by_product
 from tensorlab.ops.dlpack import dlpack_device, to_dlpack
 from tensorlab.ops.linalg.matmul import matmul

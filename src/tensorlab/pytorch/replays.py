@@ -62,11 +62,14 @@ def _describe(values: Iterable[Any], key: list[Any], buffers: list[Any]) -> bool
         if kind is int or value is None:
             key.append(value)
         elif isinstance(value, _TorchTensor):
-            if value.is_cpu:
+            try:
+                buffer = value.untyped_storage().buffer
+            except (AttributeError, NotImplementedError):  # a sparse one has no storage
                 return False
-            buffers.append(buffer := value.untyped_storage().buffer)
-            place, offset = buffers.index(buffer), value.storage_offset()
-            key += buffer.runtime, place, offset, value.dtype, value.shape, value.stride()
+            # Memory that an earlier operand has is described by its place, and new by its runtime.
+            owner = buffers.index(buffer) if buffer in buffers else buffer.runtime
+            buffers.append(buffer)
+            key += value.dtype, owner, value.storage_offset(), value.shape, value.stride()
         elif kind is list:
             key += kind, len(value)
             if not _describe(value, key, buffers):

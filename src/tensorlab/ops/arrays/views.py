@@ -153,6 +153,15 @@ def _permute(x: Tensor, order: Shape, undo: Shape) -> Tensor:
     return record("permute_dims", result, (x,), lambda _, dy: (permuted(dy, undo),))
 
 
+_REVERSED = [tuple(reversed(range(ndim))) for ndim in range(layouts.MAX_AXES + 1)]
+
+
+def reversed_axes(x: Tensor) -> Tensor:
+    """`x.T`."""
+    order = _REVERSED[len(x._layout.shape)]
+    return _permute(x, order, order)
+
+
 def _swap(ndim: int, first: int, second: int) -> Shape:
     order = list(range(ndim))
     a, b = as_axis("swapaxes", first, ndim), as_axis("swapaxes", second, ndim)

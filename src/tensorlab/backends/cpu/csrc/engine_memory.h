@@ -47,8 +47,9 @@ static int take(PyObject *cache, PyObject *buffer, Changes *changes) {
     return 1;
 }
 
-// Give `buffer` a cached block, and count it. Gives 0 if that is not enough. The caller has the
-// lock. No Python code runs here, so Ctrl-C cannot split it.
+// Give `buffer` a cached block, and count it. Gives 0 if that is not enough. No Python code runs
+// here, so neither Ctrl-C nor another thread can split it. It needs no lock either: a thread that
+// holds the lock stops only where Ctrl-C could strike, and there the pool is in order.
 static int lend(PyObject *runtime, PyObject *buffer) {
     PyObject *pool = GET(Runtime, runtime, pool);
     if (!Py_IS_TYPE(pool, CLASS(Pool)) || GET(Pool, pool, limit) != Py_None) return 0;
@@ -93,17 +94,7 @@ static PyObject *new_buffer(PyObject *runtime, PyObject *nbytes) {
     SET(Buffer, buffer, shared, Py_None);
     SET(Buffer, buffer, saved, Py_None);
     SET(Buffer, buffer, aliases, Py_None);
-
-    PyObject *lock = Py_NewRef(GET(Runtime, runtime, lock));
-    int lent = call_method(lock, names.acquire);
-    if (lent == 0) {
-        lent = lend(runtime, buffer);
-        PyObject *type, *error, *traceback;
-        PyErr_Fetch(&type, &error, &traceback);
-        if (call_method(lock, names.release) < 0) lent = -1;
-        if (type) PyErr_Restore(type, error, traceback);
-    }
-    Py_DECREF(lock);
+    const int lent = lend(runtime, buffer);
     if (lent > 0) return buffer;
     Py_DECREF(buffer);
     return lent < 0 ? NULL : PyObject_CallMethodObjArgs(runtime, names.allocate, nbytes, NULL);

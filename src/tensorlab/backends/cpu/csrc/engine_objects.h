@@ -17,7 +17,7 @@
     X(Buffer, version) X(Buffer, deferred) X(Buffer, shared) X(Buffer, saved) X(Buffer, aliases) \
     X(Buffer, lease) X(Buffer, __del__) \
     X(Lease, block) X(Lease, capacity) X(Lease, end) X(Lease, nbytes) X(Lease, origin) \
-    X(Runtime, backend) X(Runtime, pool) X(Runtime, counts) X(Runtime, lock) X(Runtime, issued) \
+    X(Runtime, backend) X(Runtime, pool) X(Runtime, counts) X(Runtime, issued) \
     X(Runtime, plans) X(Runtime, replays) X(Runtime, failure) \
     X(Kernel, run) X(Kernel, scratch) X(Kernel, launches) X(Kernel, vendor_gemms) \
     X(Kernel, collective_bytes) \
@@ -25,7 +25,7 @@
 // Other attributes, and the counters.
 #define NAMES(X) \
     X(__dict__) X(interceptor) X(capture) X(recorded) X(find_origin) X(traced) X(autocast) \
-    X(grad_enabled) X(observers) X(work) X(version) X(_cached) X(acquire) X(release) X(allocate) \
+    X(grad_enabled) X(observers) X(work) X(version) X(_cached) X(allocate) \
     X(submit) X(buffer_allocations) X(live_buffers) X(live_bytes) X(peak_bytes) \
     X(kernel_launches) X(vendor_gemm_launches)
 
@@ -77,12 +77,6 @@ static int has(PyObject *object, PyObject *name) {
     const int result = value ? PyObject_IsTrue(value) : -1;
     Py_XDECREF(value);
     return result;
-}
-
-static int call_method(PyObject *object, PyObject *name) {
-    PyObject *result = PyObject_CallMethodObjArgs(object, name, NULL);
-    Py_XDECREF(result);
-    return result ? 0 : -1;
 }
 
 static int add_to_attribute(PyObject *object, PyObject *name, i64 amount) {
