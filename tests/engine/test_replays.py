@@ -11,6 +11,7 @@ from support import require_module
 
 import tensorlab as tl
 from tensorlab.engine import replays
+from tensorlab.runtime.interface import runtime_of
 from tensorlab.runtime.observers import Observer, observing
 from tensorlab.testing import conformance
 
@@ -154,6 +155,18 @@ def test_a_replayed_op_has_its_second_derivative(device):
 
     expected = curvature(observing(Observer()))
     assert [curvature(contextlib.nullcontext()) for _ in range(3)] == [expected] * 3
+
+
+def test_a_replay_counts_a_wait_and_heeds_the_memory_limit(device):
+    x = values(64)
+    for _ in range(3):
+        before = device.stats()
+        tl.roll(x, 1)
+        device.synchronize()
+        assert (device.stats() - before).synchronizations == 1
+    runtime_of(device).pool.limit = x.nbytes
+    with pytest.raises(tl.OutOfMemoryError):
+        tl.roll(x, 1)
 
 
 def test_a_call_that_draws_random_numbers_draws_again(device):

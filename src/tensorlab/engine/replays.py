@@ -25,7 +25,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 _MAX_CALLS = 4096
 #: The calls that come before a recording, which costs about as much as replays would save them.
-PATIENCE = 8
+PATIENCE = 16
 
 
 def replayed(function: _F) -> _F:
@@ -121,8 +121,8 @@ def _stands_alone(x: Tensor, others: Sequence[Tensor | None]) -> bool:
     return not is_noted or len(sharers) == 1
 
 
-#: A node's name, rule, outputs and identities, then the numbers of its edges, and those of its saved
-#: values with whether the buffer lists each.
+#: A node's name, rule, outputs and identities, then the numbers of its edges, and those of its
+#: saved values with whether the buffer lists each.
 _NodeCopy: TypeAlias = tuple[str, Rule, list[Layout], Any, list[int], list[tuple[int, bool]]]
 
 
