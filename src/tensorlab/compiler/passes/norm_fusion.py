@@ -2,29 +2,36 @@
 
 Forward, these are the sum that makes its input and the rounding of its result. Backward, they are
 the sum with the residual's gradient, the rounding of that, and a bias's gradient.
+
+In decoding a norm is too small for a launch, so it joins the products that read it instead. So
+does the sum with the residual after a product, or the write of the products to a KV cache.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tensorlab.compiler.steps import Ref, Role, Slot, Step
 from tensorlab.core.dtypes import HALVES, float32
 from tensorlab.core.layout import dense
 from tensorlab.engine.dispatch import Op
+from tensorlab.ops.attention.decoding import CACHE_WRITE, PROJECTIONS
+from tensorlab.ops.attention.fused_projections import CACHED_PROJECTIONS, FUSED_PROJECTIONS
 from tensorlab.ops.layers.fused_norms import ADD_NORM, ADD_NORM_BACKWARD
 from tensorlab.ops.layers.norms import NORM, NORM_BACKWARD
 from tensorlab.ops.quantization.kernels import QUANTIZED_LINEAR
 from tensorlab.runtime.backend import Backend
+from tensorlab.runtime.contract.decoding import FusedProjections, Projections
 from tensorlab.runtime.contract.norm_fusion import AddNorm, AddNormBackward
 
 
 def with_norms_fused(backend: Backend, steps: Sequence[Step]) -> list[Step]:
     merger = _Merger(backend, steps)
     for position, step in enumerate(merger.steps):
-        if step is None:
+        if step is None or merger.products(position):
             continue
         if step.op is NORM_BACKWARD:
             merger.backward(position)
@@ -69,6 +76,10 @@ def _is_mixed_sum(step: Step) -> bool:
     return sizes in ([2, 4, 4], [4, 2, 4])
 
 
+def _is_product(step: Step) -> bool:
+    return step.op is PROJECTIONS or step.op is QUANTIZED_LINEAR
+
+
 def _is_rounding(step: Step) -> bool:
     sizes = [ref.layout.dtype.itemsize for ref in step.operands()]
     return sizes == [4, 2] and _computes(step, "input")
@@ -91,6 +102,54 @@ class _Merger:
             return False
         makers = (self.steps[at] for ref in step.reads() for at in self._writers[ref.slot])
         return any(maker.op is QUANTIZED_LINEAR for maker in makers)
+
+    def products(self, first: int) -> bool:
+        """Merges products with their norm and with what follows. Says whether it did."""
+        parts, step = [first], self.steps[first]
+        x, parameters, centered, scalars = step.inputs[:1], [None, None], None, ()
+        if step.op is NORM:
+            (y,), parameters, centered, scalars = (
+                step.outputs,
+                step.inputs[1:],
+                step.attrs,
+                step.scalars,
+            )
+
+            def multiplies(other: Step) -> bool:
+                if not (_is_product(other) and _is_same(other.inputs[0], y)):
+                    return False
+                is_alone = sum(ref.slot is y.slot for ref in other.reads()) == 1
+                return is_alone and next(other.reads()).layout.shape[1] == y.layout.shape[-1]
+
+            if not self._is_private(y) or x[0].layout.dtype != y.layout.dtype:
+                return False
+            step = self._take(parts, y, multiplies)
+        if step is None or not _is_product(step):
+            return False
+        is_one = step.op is QUANTIZED_LINEAR
+        attrs = FusedProjections(
+            Projections((step.attrs,), False) if is_one else step.attrs, centered
+        )
+        op, outputs, after = FUSED_PROJECTIONS, list(step.outputs), [None]
+        made = outputs[0]
+
+        def adds_to_it(other: Step) -> bool:
+            dtypes = {ref.layout.dtype for ref in other.operands()}
+            is_once = sum(ref.slot is made.slot for ref in other.reads()) == 1
+            return _is_sum(other) and is_once and len(dtypes) == 1
+
+        def writes_them(other: Step) -> bool:
+            return other.op is CACHE_WRITE and all(map(_is_same, other.inputs, outputs))
+
+        if is_one and self._is_private(made) and (added := self._take(parts, made, adds_to_it)):
+            addend = next(ref for ref in added.reads() if ref.slot is not made.slot)
+            after, outputs = ([_shaped(ref, made.layout.shape)] for ref in (addend, *added.outputs))
+        elif len(outputs) == 3 and (write := self._take(parts, made, writes_them)):
+            op, attrs = CACHED_PROJECTIONS, attrs._replace(indexing=write.attrs)
+            after, outputs = [None, *write.inputs[3:]], [*outputs, *write.outputs]
+        rows = _shaped(x[0], step.inputs[0].layout.shape)
+        inputs = [rows, *step.inputs[1:], *parameters, *after]
+        return self._merge(parts, replace(step, scalars=scalars), op, attrs, inputs, outputs)
 
     def forward(self, first: int) -> None:
         parts, step = [first], self.steps[first]
@@ -152,6 +211,11 @@ class _Merger:
                 continue
             blockers = [self._writers[x.slot] for x in step.operands()]
             blockers += [self._readers[x.slot] for x in step.writes()]
+            if step.has_effect():  # checks keep their order
+                between = range(parts[0], position)
+                blockers.append(
+                    {x for x in between if self.steps[x] and self.steps[x].has_effect()}
+                )
             if not any(parts[0] < x < position and x not in parts for xs in blockers for x in xs):
                 parts.append(position)
                 return step
@@ -165,13 +229,13 @@ class _Merger:
         attrs: Any,
         inputs: Sequence[Ref | None],
         outputs: Sequence[Ref | None],
-    ) -> None:
+    ) -> bool:
         written = [ref.slot for ref in outputs if ref]
         # A sum may be stored over its addend. All else must lie apart.
         is_in_place = op is ADD_NORM_BACKWARD and inputs[3] == outputs[0]
         read = {ref.slot for ref in (inputs[:3] if is_in_place else inputs) if ref}
         if len(parts) == 1 or len(set(written) - read) < len(written):
-            return
+            return False
         layouts = ([ref and ref.layout for ref in refs] for refs in (inputs, outputs))
         kernel = op.planned(self._backend, next(layouts), attrs, next(layouts)).kernel
         if kernel is not None:
@@ -182,6 +246,7 @@ class _Merger:
                 op, attrs, inputs, outputs, main.scalars, kernel, main.origin
             )
             self._index(parts[0], set.add)
+        return kernel is not None
 
     def _index(self, position: int, change: Callable[[set[int], int], None]) -> None:
         for ref in self.steps[position].reads():

@@ -1,6 +1,7 @@
 // The ops of runtime/contract/decoding.py.
 
 #define PLAIN (-1)  // the form of a weight that is not quantized
+#define MOST_LAYERS 3
 
 // Of a plain layer, only the sizes and the types count. Tasks take columns in steps of `step`.
 PLAN(Projections, {
@@ -23,29 +24,40 @@ static void plain_columns(const Call *call, i64 first, i64 cols, char *memory) {
 }
 
 // The tasks share out the columns of all the layers, laid end to end. If gated, a task takes the
-// same columns of both, and the second result goes to the scratch.
+// same columns of both. The count is not above 0 if it has none of `layer`.
+INLINE Columns columns_of_task(const Projections *p, i64 task, i64 layer) {
+    i64 before = 0;
+    for (i64 n = 0; !p->gated && n < layer; n++) before += round_up(p->layer[n].n, p->step);
+    const i64 first = larger(p->steps * task / p->tasks * p->step - before, 0);
+    const i64 end = smaller(p->steps * (task + 1) / p->tasks * p->step - before, p->layer[layer].n);
+    return columns_from(first, end - first);
+}
+
+// If gated, the second result goes to the scratch.
 static void projections_task(const Call *call, i64 task, const Worker *worker) {
     const Projections *p = call->plan;
     char *const *results = call->data + 1 + 3 * p->count;
-    i64 begin = p->steps * task / p->tasks * p->step;
-    i64 end = p->steps * (task + 1) / p->tasks * p->step;
+    const Quantized *last = NULL;  // whose x is in the worker's memory
     for (i64 n = 0; n < p->count; n++) {
         const Quantized *q = p->layer + n;
         char *const *own = call->data + 1 + 3 * n;
         char *const data[] = {call->data[0], own[0], own[1], own[2], results[n]};
-        const i64 first = larger(begin, 0), cols = smaller(end, q->n) - first;
-        const Columns c = columns_from(first, cols);
-        if (cols > 0 && q->form == PLAIN)
-            plain_columns(&(Call){q, data}, first, cols, worker->memory);
-        else if (cols > 0)
-            quantized_parts(&(Call){q, data}, c, 0, c.groups * q->parts, worker->memory);
-        if (!p->gated) begin -= round_up(q->n, p->step), end -= round_up(q->n, p->step);
+        const Columns c = columns_of_task(p, task, n);
+        if (c.count <= 0) continue;
+        if (q->form == PLAIN)
+            plain_columns(&(Call){q, data}, c.first, c.count, worker->memory);
+        else
+            quantized_parts(&(Call){q, data}, c, 0, c.groups * q->parts, worker->memory,
+                            last && places_alike(last, q));
+        last = q->form == PLAIN ? NULL : q;
     }
+    if (!p->gated) return;
     const Quantized *q = p->layer;
-    for (i64 row = 0; p->gated && row < q->m; row++) {
+    const Columns c = columns_of_task(p, task, 0);
+    for (i64 row = 0; row < q->m; row++) {
         const Line gate = row_of(results[0], q->dtype, row, q->n);
         const Line up = row_of(results[1], q->dtype, row, q->n);
-        for (i64 i = begin; i < smaller(end, q->n); i += LANES) {
+        for (i64 i = c.first; i < c.first + c.count; i += LANES) {
             const vf x = get(gate, i);
             put(gate, i, x * vsigmoid(x) * get(up, i));
         }
@@ -90,32 +102,39 @@ static void turn_head(const Call *call, i64 token, char *to, char *from) {
     turn_head_as(call, token, to, from, F16);
 }
 
-static void cache_write_task(const Call *call, i64 task, const Worker *worker) {
+// Puts a head of the input `which` in its place.
+static void write_head(const Call *call, i64 which, i64 token, i64 head) {
     const CacheWrite *p = call->plan;
     char *const *data = call->data;
     const i64 size = width_of(p->dtype), bytes = p->width * size;
-    EACH_OF_TASK(t, task, p->task_tokens, p->tokens) {
-        for (i64 h = 0; h < p->heads; h++)
-            turn_head(call, t, data[CW_TURNED] + (t * p->heads + h) * bytes,
-                      data[CW_Q] + (t * p->q_stride[0] + h * p->q_stride[1]) * size);
-        for (i64 h = 0; h < p->kv_heads; h++) {
-            const i64 at = (h * p->size + ((const int32_t *)data[CW_SLOTS])[t]) * bytes;
-            char *k = data[CW_K] + (t * p->k_stride[0] + h * p->k_stride[1]) * size;
-            char *v = data[CW_V] + (t * p->v_stride[0] + h * p->v_stride[1]) * size;
-            if (p->heads)
-                turn_head(call, t, data[CW_KEYS] + at, k);
-            else
-                memcpy(data[CW_KEYS] + at, k, bytes);
-            memcpy(data[CW_VALUES] + at, v, bytes);
-        }
-    }
+    const i64 *stride = which == CW_Q ? p->q_stride : which == CW_K ? p->k_stride : p->v_stride;
+    const i64 place = which == CW_Q ? token * p->heads + head
+                                    : head * p->size + ((const int32_t *)data[CW_SLOTS])[token];
+    char *from = data[which] + (token * stride[0] + head * stride[1]) * size;
+    char *to = data[CW_TURNED + which] + place * bytes;
+    if (p->heads && which != CW_V)
+        turn_head(call, token, to, from);
+    else
+        memcpy(to, from, bytes);
+}
+
+static void cache_write_task(const Call *call, i64 task, const Worker *worker) {
+    const CacheWrite *p = call->plan;
+    EACH_OF_TASK(t, task, p->task_tokens, p->tokens)
+        for (i64 which = CW_Q; which <= CW_V; which++)
+            for (i64 h = 0; h < (which == CW_Q ? p->heads : p->kv_heads); h++)
+                write_head(call, which, t, h);
+}
+
+INLINE int has_bad_slot(Call *call, const CacheWrite *p, const int32_t *slots) {
+    for (i64 t = 0; t < p->tokens; t++)
+        if (slots[t] < 0 || slots[t] >= p->size) return call->bad_index = slots[t], 1;
+    return 0;
 }
 
 static int cache_write(Call *call) {
     const CacheWrite *p = call->plan;
-    const int32_t *slots = (const int32_t *)call->data[CW_SLOTS];
-    for (i64 t = 0; t < p->tokens; t++)
-        if (slots[t] < 0 || slots[t] >= p->size) return call->bad_index = slots[t], 1;
+    if (has_bad_slot(call, p, (const int32_t *)call->data[CW_SLOTS])) return 1;
     parallel_for(call, parts_of(p->tokens, p->task_tokens), cache_write_task);
     return 0;
 }

@@ -34,6 +34,7 @@
 #include "attention_backward.c"
 #include "attention_decode.c"
 #include "decoding.c"
+#include "fused_projections.c"
 #include "conv_windows.c"
 #include "conv.c"
 #include "conv_weights.c"
@@ -79,6 +80,7 @@ static const KernelEntry entries[] = {
     ENTRY(attention_decode, Attention),
     ENTRY(projections, Projections),
     ENTRY(cache_write, CacheWrite),
+    ENTRY(fused_projections, FusedProjections),
     ENTRY(conv, Conv),
     ENTRY(conv_weights, ConvWeights),
     ENTRY(max_pool, MaxPool),
@@ -117,6 +119,7 @@ static const StructEntry structs[] = {
     STRUCT(Attention),
     STRUCT(Projections),
     STRUCT(CacheWrite),
+    STRUCT(FusedProjections),
     STRUCT(Axis),
     STRUCT(Conv),
     STRUCT(ConvWeights),

@@ -15,6 +15,7 @@ PLAN(Quantized, {
     i64 dtype, bias_dtype;  // bias_dtype is -1 without a bias
     i64 pairs, matrix_unit, block_m, block_n, block_k;
     i64 byte_dot, parts, tasks;  // for few rows; the parts of the depth are summed apart
+    i64 adds;                    // whether there is an addend
 });
 
 // A form is how codes become values: NF4's table, 4, 5 or 6 bits less `zero`, or 8 signed bits.

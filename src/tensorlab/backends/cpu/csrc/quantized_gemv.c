@@ -6,6 +6,8 @@
 #define FEW_VECTORS (2 + 2 * (LANES == 4))  // of the weight's rows at a time: a group
 #define X_RUN 16  // the rows of x take turns in runs of this many words, so one pointer serves all
 
+enum { QUANTIZED_SCRATCH = 5, QUANTIZED_ADDEND };  // after x, codes, scales, bias and y
+
 typedef vf FewTotals[FEW_ROWS][FEW_VECTORS];
 
 // One part of the depth of one group.
@@ -221,7 +223,11 @@ INLINE void finish_group(const Call *call, Columns c, i64 group, FewTotals *tota
             for (i64 r = 0; r < smaller(q->block_m, q->m - top); r++) {
                 vf y = totals[0][r][v];
                 for (i64 part = 1; part < q->parts; part++) y += totals[part][r][v];
-                put(row_of(call->data[4], q->dtype, top + r, q->n), at, y + bias);
+                y += bias;
+                if (q->adds)
+                    y = rounded_to(y, q->dtype) +
+                        get(row_of(call->data[QUANTIZED_ADDEND], q->dtype, top + r, q->n), at);
+                put(row_of(call->data[4], q->dtype, top + r, q->n), at, y);
             }
         }
 }
@@ -232,20 +238,33 @@ typedef struct {
     _Alignas(64) FewTotals totals[];
 } SharedGroup;
 
-INLINE SharedGroup *shared_group(const Call *call, i64 group) {
-    const Quantized *q = call->plan;
+INLINE SharedGroup *shared_group(const Quantized *q, char *scratch, i64 group) {
     const i64 totals = parts_of(q->m, q->block_m) * q->parts * sizeof(FewTotals);
-    return (SharedGroup *)(call->data[5] + group * (sizeof(SharedGroup) + totals));
+    return (SharedGroup *)(scratch + group * (sizeof(SharedGroup) + totals));
+}
+
+INLINE void start_shared_groups(const Quantized *q, char *scratch) {
+    for (i64 group = 0; q->parts > 1 && group < columns_from(0, q->n).groups; group++)
+        atomic_init(&shared_group(q, scratch, group)->done, 0);
+}
+
+// Whether place_row does the same for two layers that read one x.
+INLINE int places_alike(const Quantized *a, const Quantized *b) {
+    return a->block == b->block && a->offsets == b->offsets && a->pairs == b->pairs &&
+           a->byte_dot == b->byte_dot && (!a->byte_dot || (a->form == 8) == (b->form == 8));
 }
 
 // Computes the parts from `begin` up to `end`, counted through all the groups of `c`, which is the
 // order in which they lie in memory. Whoever does the last part of a group finishes it.
-static void quantized_parts(const Call *call, Columns c, i64 begin, i64 end, char *memory) {
+// With `is_placed`, `memory` still has x from the layer before.
+static void quantized_parts(const Call *call, Columns c, i64 begin, i64 end, char *memory,
+                            int is_placed) {
     const Quantized *q = call->plan;
     const i64 rows = q->block_m, all_rows = round_up(q->m, rows), padded = round_up(q->k, 32);
     const i64 parts = q->parts, part_blocks = parts_of(q->blocks, parts);
     i64 group = begin / parts, part = begin % parts;
-    FewRows job = {.q = q, .scales = (vf *)memory};
+    float *plain = (float *)memory, *runs = plain + padded + 16, *sums = runs + all_rows * padded;
+    FewRows job = {.q = q, .scales = (vf *)(sums + round_up(all_rows * q->blocks, 16))};
     find_group(&job, call, c, group);
     for (i64 v = 0; v < FEW_VECTORS; v += parts_of(CODE_PANEL, LANES)) {  // come while x is placed
         const char *scales =
@@ -255,9 +274,7 @@ static void quantized_parts(const Call *call, Columns c, i64 begin, i64 end, cha
             want_word(job.weight[v], part * part_blocks * q->block_words + word);
     }
     FewTotals *own = (FewTotals *)(job.scales + q->blocks * FEW_VECTORS);
-    float *plain = (float *)(own + all_rows / rows * parts), *runs = plain + padded + LANES;
-    float *sums = runs + all_rows * padded;
-    for (i64 top = 0; top < all_rows; top += rows)
+    for (i64 top = 0; !is_placed && top < all_rows; top += rows)
         for (i64 r = 0; r < rows; r++)
             place_row(call, top + r, plain,
                       runs + top * padded + r * (q->byte_dot ? padded : X_RUN),
@@ -265,7 +282,8 @@ static void quantized_parts(const Call *call, Columns c, i64 begin, i64 end, cha
 
     for (; group * parts < end; group++, part = 0) {
         const i64 last = smaller(end - group * parts, parts), mine = last - part;
-        SharedGroup *shared = mine < parts ? shared_group(call, group) : NULL;
+        SharedGroup *shared =
+            mine < parts ? shared_group(q, call->data[QUANTIZED_SCRATCH], group) : NULL;
         FewTotals *totals = shared ? shared->totals : own;
         find_group(&job, call, c, group);
         for (; part < last; part++) {
@@ -292,13 +310,12 @@ static void quantized_gemv_task(const Call *call, i64 task, const Worker *worker
     const Columns all = columns_from(0, q->n);
     const i64 count = all.groups * q->parts;
     quantized_parts(call, all, count * task / q->tasks, count * (task + 1) / q->tasks,
-                    worker->memory);
+                    worker->memory, 0);
 }
 
 static int quantized_gemv(Call *call) {
     const Quantized *q = call->plan;
-    for (i64 group = 0; q->parts > 1 && group < columns_from(0, q->n).groups; group++)
-        atomic_init(&shared_group(call, group)->done, 0);
+    if (q->parts > 1) start_shared_groups(q, call->data[QUANTIZED_SCRATCH]);
     parallel_for(call, q->tasks, quantized_gemv_task);
     return 0;
 }

@@ -45,12 +45,16 @@ def _tiled_blocks(target: Target, m: int, sizes: Quantized, per_word: int) -> Sh
     return (*min(blocks, key=cost), depth)
 
 
-def few_rows(target: Target, m: int, sizes: Quantized) -> int:
-    """The rows of x that quantized_gemv.c should take at a time, or 0 if tiles serve better."""
+def few_rows(target: Target, m: int, sizes: Quantized, taken: int = 0) -> int:
+    """The rows of x that quantized_gemv.c should take at a time, or 0 if tiles serve better.
+
+    `taken` bytes of the workspace hold something else.
+    """
     rows = 1 if m == 1 else 4 if m <= 4 else _most_rows(target)
     floats = (round_up(m, rows) + 1) * (sizes.k + 64 + sizes.blocks) + 32 * sizes.blocks
     floats += 2 * _MOST_PARTS * _most_rows(target) * group_width(target)
-    return rows if m <= max(target.isa.lanes, THIN) and 4 * floats <= WORKSPACE_BYTES else 0
+    fits = 4 * floats + taken <= WORKSPACE_BYTES
+    return rows if m <= max(target.isa.lanes, THIN) and fits else 0
 
 
 def _most_rows(target: Target) -> int:
@@ -69,6 +73,15 @@ def _depth_parts(sizes: Quantized) -> int:
     """
     wanted = min(_ENOUGH_PANELS // sizes.panels, sizes.k // _SHORTEST_PART, _MOST_PARTS)
     return parts_of(sizes.blocks, parts_of(sizes.blocks, max(wanted, 1)))
+
+
+def shared_parts(target: Target, m: int, sizes: Quantized) -> tuple[int, int]:
+    """The tasks and the scratch bytes of one layer, whose tasks may share a group's parts."""
+    groups, parts = parts_of(sizes.n, group_width(target)), _depth_parts(sizes)
+    strips = parts_of(m, few_rows(target, m, sizes))
+    totals = strips * parts * _most_rows(target) * group_width(target)
+    tasks = min(target.streams_for(cost_in_bytes(sizes)), groups * parts)
+    return tasks, groups * (64 + 4 * totals) * (parts > 1)  # a SharedGroup for each
 
 
 def cost_in_bytes(sizes: Quantized) -> int:
@@ -104,6 +117,7 @@ def struct_of(
     pairs: bool,
     blocks: Shape,
     tasks: int = 0,
+    adds: bool = False,
 ) -> Struct:
     coding, (block_m, block_n, block_k) = sizes.coding, blocks
     return fill(
@@ -132,6 +146,7 @@ def struct_of(
         block_k=block_k,
         parts=_depth_parts(sizes),
         tasks=tasks,
+        adds=adds,
     )
 
 
@@ -150,10 +165,7 @@ def plan(target: Target, request: Request) -> Kernel | None:
         name, pairs, blocks = "dequantize", False, (m, 128, 64)
     elif rows := few_rows(target, m, sizes):
         name, blocks = "quantized_gemv", (rows, sizes.n, sizes.k)
-        groups, parts = parts_of(sizes.n, group_width(target)), _depth_parts(sizes)
-        tasks = min(target.streams_for(cost_in_bytes(sizes)), groups * parts)
-        totals = parts_of(m, rows) * parts * _most_rows(target) * group_width(target)
-        scratch = groups * (64 + 4 * totals) * (parts > 1)  # a SharedGroup for each
+        tasks, scratch = shared_parts(target, m, sizes)
         pairs = thin_pairs(target, out.dtype, sizes)
     else:
         name, blocks = "quantized_gemm", _tiled_blocks(target, m, sizes, 1 + pairs)
