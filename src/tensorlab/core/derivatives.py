@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tensorlab.core import dtypes, expr
+from tensorlab.core.composites import other_leg
 from tensorlab.core.expr import Expr, floating, where
 from tensorlab.core.program import lower, ordered
 
@@ -34,6 +35,16 @@ def _angle(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
     a, b = a / size, b / size
     flat, squares = (size == 0) | (size == math.inf), a * a + b * b
     return where(flat, 0, g * b / squares / size), where(flat, 0, -g * a / squares / size)
+
+
+def _length(g: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    # Scaled, as y may have overflowed, or have lost digits as a subnormal.
+    scale = where(abs(a) + abs(b) < 1, 2.0**60, expr.const(0.5, y.dtype))
+    a, b = a * scale, b * scale
+    y = floating("hypot", a, b)
+    flat = (y == 0) | (y == math.inf)
+    y = where(flat, 1, y)
+    return where(flat, 0, g * (a / y)), where(flat, 0, g * (b / y))
 
 
 def _flat(g: Expr, y: Expr, x: Expr) -> tuple[None]:
@@ -70,6 +81,16 @@ _RULES: dict[str, _Rule] = {
     "sin": lambda g, y, x: (g * floating("cos", x),),
     "cos": lambda g, y, x: (-g * floating("sin", x),),
     "tan": lambda g, y, x: (g * (1 + y * y),),
+    "asin": lambda g, y, x: (g / other_leg(x),),
+    "acos": lambda g, y, x: (-g / other_leg(x),),
+    "atan": lambda g, y, x: (g / (1 + x * x),),
+    "sinh": lambda g, y, x: (g * floating("cosh", x),),
+    "cosh": lambda g, y, x: (g * floating("sinh", x),),
+    "asinh": lambda g, y, x: (g / floating("hypot", x, 1),),
+    "acosh": lambda g, y, x: (g / (expr.sqrt(x - 1) * expr.sqrt(x + 1)),),
+    "atanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
+    "hypot": _length,
+    "softplus": lambda g, y, x: (g * floating("sigmoid", x),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
     "erf": lambda g, y, x: (g * expr.exp(-x * x) * (2 / math.sqrt(math.pi)),),
     "sigmoid": lambda g, y, x: (g * y * (1 - y),),

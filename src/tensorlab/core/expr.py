@@ -294,6 +294,11 @@ def log(x: Value) -> Expr:
     return floating("log", x)
 
 
+def log1p(x: Expr) -> Expr:
+    y = floating("log1p", x)
+    return where((y == 0) & (x != 0), x, y)  # PoCL loses the least subnormal, and its sign
+
+
 def sqrt(x: Value) -> Expr:
     return floating("sqrt", x)
 

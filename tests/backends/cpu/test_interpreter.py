@@ -113,7 +113,19 @@ def test_outputs_may_be_the_inputs(agrees):
         agrees(lambda x, y, f=formula, n=order: both(f, n, x, y), *RNG.random((2, 4096), "f4"))
 
 
-@pytest.mark.parametrize("name", ["log", "log10", "sin", "tan"])
+def test_outputs_that_bypass_the_caches(agrees, monkeypatch):
+    monkeypatch.setattr("tensorlab.backends.cpu.planning.elementwise._STREAMED_BYTES", 0)
+    x, y = RNG.random((2, 70_001), "f4")
+    for function in (
+        operator.add,
+        operator.iadd,
+        operator.lt,
+        lambda x, y: x.astype("f8")[1:].copy(),
+    ):
+        agrees(function, x, y)
+
+
+@pytest.mark.parametrize("name", ["log", "log1p", "log10", "sin", "tan"])
 def test_a_result_does_not_depend_on_its_neighbours(tools, name):
     x = np.exp(RNG.normal(0, 3, (2, 999))).astype(np.float32)
     x[1, ::4] = np.inf  # which takes the whole vector down the slow path

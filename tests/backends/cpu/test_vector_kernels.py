@@ -1,6 +1,7 @@
 """The vector functions, copies and reductions of each instruction set, against NumPy."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -45,7 +46,8 @@ def assert_within(places, actual, wanted):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_functions_are_right_to_the_last_places(device, dtype):
     x = spread(dtype)
-    names = "sin cos tan exp exp2 expm1 log log2 log10 log1p tanh atan sqrt floor ceil round trunc"
+    names = """sin cos tan exp exp2 expm1 log log2 log10 log1p tanh atan sqrt floor ceil round trunc
+        asin acos sinh cosh asinh acosh atanh"""
     for name in names.split():
         wanted = getattr(np, name)(x.astype(np.longdouble))
         assert_within(4, getattr(tl, name)(place(x)).numpy(), wanted)
@@ -56,9 +58,19 @@ def test_functions_of_two_floats_are_right_to_the_last_places(device):
     x = np.concatenate([spread(np.float32), edges[0]])
     for y in RNG.permutation(spread(np.float32)), np.round(RNG.normal(0, 4, len(x) - 256)):
         y = np.concatenate([y, edges[1]], dtype=np.float32)
-        for name, places in {"pow": 1, "atan2": 4, "remainder": 0.5}.items():
+        for name, places in {"pow": 1, "atan2": 4, "hypot": 2, "remainder": 0.5}.items():
             wanted = getattr(np, name)(x.astype(np.float64), y.astype(np.float64))
             assert_within(places, getattr(tl, name)(place(x), place(y)).numpy(), wanted)
+
+
+def test_softplus_erf_and_gelu_are_right_to_the_last_places(device):
+    x, erf = spread(np.float32), np.vectorize(math.erf)
+    wide = x.astype(np.float64)
+    assert_within(4, tl.softplus(place(x)).numpy(), np.logaddexp(wide, 0))
+    assert_within(3, tl.erf(place(wide)).numpy(), erf(wide))
+    x = x[(abs(x) > 1e-30) & np.isfinite(x)]
+    share = 0.5 + 0.5 * erf(x.astype(np.float64) / 2**0.5)
+    np.testing.assert_allclose(tl.gelu(place(x)).numpy() / x, share, rtol=0, atol=2e-7)
 
 
 def test_powers_of_the_base_are_exact(device):

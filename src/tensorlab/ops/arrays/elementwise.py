@@ -106,64 +106,11 @@ def _truth(x: expr.Value) -> Expr:
     return expr.cast(expr.unify(x)[0], dtypes.bool_)
 
 
-# These two work with half of x, because exp(x) overflows before they do.
-def _sinh(x: Expr) -> Expr:
-    up, down = floating("expm1", x * 0.5), floating("expm1", x * -0.5)
-    return (up - down) * 0.5 * (up + down + 2)
-
-
-def _cosh(x: Expr) -> Expr:
-    up, down = expr.exp(x * 0.5), expr.exp(x * -0.5)
-    return 0.5 * up * up + 0.5 * down * down
-
-
-_HUGE = 1e9  # from here on, x * x + 1 is x * x in every float type
-
-
-def _asinh(x: Expr) -> Expr:
-    size = expr.where(x < 0, x * -1.0, x)  # abs would have no gradient at 0
-    near = expr.minimum(size, _HUGE)
-    usual = floating("log1p", near + near * near / (1 + expr.sqrt(near * near + 1)))
-    result = expr.where(size < _HUGE, usual, expr.log(expr.maximum(size, 1)) + math.log(2))
-    return expr.where(x == 0, x, expr.where(x < 0, -result, result))  # -0 stays
-
-
-def _acosh(x: Expr) -> Expr:
-    above = expr.minimum(x, _HUGE) - 1
-    usual = floating("log1p", above + expr.sqrt(above) * expr.sqrt(above + 2))
-    return expr.where(x < _HUGE, usual, expr.log(x) + math.log(2))
-
-
-def _log1p(x: Expr) -> Expr:
-    y = floating("log1p", x)
-    return expr.where((y == 0) & (x != 0), x, y)  # PoCL loses the least subnormal, and its sign
-
-
-def _atanh(x: Expr) -> Expr:
-    return (_log1p(x) - _log1p(x * -1.0)) * 0.5
-
-
 def _logaddexp(a: Expr, b: Expr) -> Expr:
     a, b = expr.floats(a, b)
     high, low = expr.maximum(a, b), expr.minimum(a, b)
     gap = expr.where(high == low, 0, low - high)  # equal infinities would give NaN
-    return high + floating("log1p", expr.exp(gap))
-
-
-def _hypot(a: Expr, b: Expr) -> Expr:
-    # Scaled by a power of two, which is exact and has no slope, so that the squares stay in range.
-    a, b = expr.floats(a, b)
-    reach, size = np.finfo(a.dtype).maxexp, expr.maximum(a.abs(), b.abs())
-    limit, down, up = (2.0 ** int(reach * share) for share in (0.4, -0.55, 0.675))
-    one = expr.const(1, a.dtype)
-    scale = expr.where(size > limit, down, expr.where(size < 1 / limit, up, one))
-    squares = (a * scale) ** 2 + (b * scale) ** 2
-    length = expr.where(size == 0, 0, expr.sqrt(expr.where(size == 0, 1, squares)) / scale)
-    return expr.where((a.abs() == math.inf) | (b.abs() == math.inf), math.inf, length)
-
-
-def _other_leg(x: Expr) -> Expr:
-    return expr.sqrt((1.0 - x) * (1.0 + x))
+    return high + floating("softplus", gap)
 
 
 add = _op("add", "The sum `a + b`.", lambda a, b: a + b)
@@ -179,7 +126,11 @@ remainder = _op("remainder", "`a % b`, which has the sign of `b`.", lambda a, b:
 maximum = _op("maximum", "The larger of `a` and `b`, or NaN if either is NaN.", expr.maximum)
 minimum = _op("minimum", "The smaller of `a` and `b`, or NaN if either is NaN.", expr.minimum)
 logaddexp = _op("logaddexp", "`log(exp(a) + exp(b))`, computed without overflow.", _logaddexp)
-hypot = _op("hypot", "`sqrt(a * a + b * b)`, computed without overflow.", _hypot)
+hypot = _op(
+    "hypot",
+    "`sqrt(a * a + b * b)`, computed without overflow.",
+    lambda a, b: floating("hypot", a, b),
+)
 atan2 = _op("atan2", "The angle of `(x, y)`, in radians.", lambda y, x: floating("atan2", y, x))
 
 equal = _op("equal", "Whether `a == b`.", lambda a, b: a == b, _Comparison)
@@ -213,21 +164,21 @@ exp = _float_function("exp", "e to the power `x`.")
 expm1 = _float_function("expm1", "`exp(x) - 1`, accurate near 0.")
 exp2 = _float_function("exp2", "2 to the power `x`.")
 log = _float_function("log", "The natural logarithm.")
-log1p = _op("log1p", "`log(1 + x)`, accurate near 0.", _log1p)
+log1p = _op("log1p", "`log(1 + x)`, accurate near 0.", expr.log1p)
 log2 = _float_function("log2", "The logarithm to base 2.")
 log10 = _float_function("log10", "The logarithm to base 10.")
 sin = _float_function("sin", "The sine of an angle in radians.")
 cos = _float_function("cos", "The cosine of an angle in radians.")
 tan = _float_function("tan", "The tangent of an angle in radians.")
-asin = _op("asin", "The inverse sine.", lambda x: floating("atan2", x, _other_leg(x)))
-acos = _op("acos", "The inverse cosine.", lambda x: floating("atan2", _other_leg(x), x))
-atan = _op("atan", "The inverse tangent.", lambda x: floating("atan2", x, 1))
-sinh = _op("sinh", "The hyperbolic sine.", _sinh)
-cosh = _op("cosh", "The hyperbolic cosine.", _cosh)
+asin = _float_function("asin", "The inverse sine.")
+acos = _float_function("acos", "The inverse cosine.")
+atan = _float_function("atan", "The inverse tangent.")
+sinh = _float_function("sinh", "The hyperbolic sine.")
+cosh = _float_function("cosh", "The hyperbolic cosine.")
 tanh = _float_function("tanh", "The hyperbolic tangent.")
-asinh = _op("asinh", "The inverse hyperbolic sine.", _asinh)
-acosh = _op("acosh", "The inverse hyperbolic cosine.", _acosh)
-atanh = _op("atanh", "The inverse hyperbolic tangent.", _atanh)
+asinh = _float_function("asinh", "The inverse hyperbolic sine.")
+acosh = _float_function("acosh", "The inverse hyperbolic cosine.")
+atanh = _float_function("atanh", "The inverse hyperbolic tangent.")
 erf = _float_function("erf", "The error function.")
 floor = _rounding("floor", "Round down.")
 ceil = _rounding("ceil", "Round up.")

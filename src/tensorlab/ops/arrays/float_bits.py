@@ -77,10 +77,9 @@ def copysign(a: Operand, b: Operand) -> Tensor:
 def _nextafter(a: Expr, b: Expr, magnitude: Expr, infinity: Expr) -> Expr:
     # All in integers, since a device may treat a subnormal float as 0.
     a_size, b_size = a & magnitude, b & magnitude
-    a_place, b_place = expr.where(a < 0, -a_size, a_size), expr.where(b < 0, -b_size, b_size)
-    moved = expr.where((a_place < b_place) == (a >= 0), a + 1, a - 1)
-    moved = expr.where(a_size == 0, b & ~magnitude | 1, moved)
-    moved = expr.where((a_place == b_place) | (b_size > infinity), b, moved)
+    step = expr.where(a ^ b < 0, -1, expr.where(a_size < b_size, expr.const(1, a.dtype), -1))
+    moved = expr.where(a_size == 0, b - b_size + expr.minimum(b_size, 1), a + step)
+    moved = expr.where(b_size > infinity, b, expr.where(a == b, b, moved))
     return expr.where(a_size > infinity, a, moved)
 
 

@@ -57,8 +57,8 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 
 def soft_plus(x: Expr) -> Expr:
-    """log(1 + exp(x)), without overflow, and with the right derivatives at 0."""
-    return expr.where(x > 0, x, 0) + floating("log1p", expr.exp(expr.where(x > 0, -x, x)))
+    """log(1 + exp(x)), without overflow."""
+    return floating("softplus", x)
 
 
 _SOFTPLUS = Formula(lambda x, beta: soft_plus(x * beta) / beta, "softplus")

@@ -190,3 +190,22 @@ INLINE void copy_line(Line to, Line from) {
     copy_block((Grid){to.at, to.dtype, 0, to.stride}, (Grid){from.at, from.dtype, 0, from.stride},
                1, to.count);
 }
+
+// A copy that, on x86, neither reads `to` nor brings it into the caches.
+INLINE void stream_bytes(char *to, const char *from, i64 bytes) {
+#if defined(AVX2) || defined(AVX512)
+    if (((uintptr_t)to | bytes) % 64 == 0) {
+        for (i64 i = 0; i < bytes; i += 32)
+            _mm256_stream_ps((float *)(to + i), _mm256_loadu_ps((const float *)(from + i)));
+        return;
+    }
+#endif
+    memcpy(to, from, bytes);
+}
+
+// Other threads are sure to see what was streamed only after this.
+INLINE void finish_streams(void) {
+#if defined(AVX2) || defined(AVX512)
+    _mm_sfence();
+#endif
+}

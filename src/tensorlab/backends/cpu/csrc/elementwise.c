@@ -33,10 +33,11 @@ static void elementwise_task(const Call *call, i64 task, const Worker *worker) {
         if ((col += e->block_cols) >= cols) col = 0, row += e->block_rows;
         if (row >= rows) row = 0, matrix++;
     }
+    if (e->program.streams) finish_streams();
 }
 
 static int elementwise(Call *call) {
     const Elementwise *e = call->plan;
-    parallel_for(call, parts_of(e->blocks, e->task_blocks), elementwise_task);
+    parallel_for_shares(call, parts_of(e->blocks, e->task_blocks), elementwise_task);
     return 0;
 }

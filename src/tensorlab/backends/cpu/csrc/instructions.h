@@ -67,6 +67,13 @@
     X(rem_f, vfmod(F(0), F(1)))                                         \
     X(remainder_f, vremainder(F(0), F(1)))                              \
     X(floor_divide_f, vfloor_divide(F(0), F(1)))                        \
+    X(softplus_f, vsoftplus(F(0)))                                      \
+    X(asin_f, inverse_sine(F(0), 0))                                    \
+    X(acos_f, inverse_sine(F(0), 1))                                    \
+    X(sinh_f, vsinh(F(0)))                                              \
+    X(cosh_f, vcosh(F(0)))                                              \
+    X(atanh_f, vatanh(F(0)))                                            \
+    X(hypot_f, vhypot(F(0), F(1)))                                      \
     X(sigmoid_f, vsigmoid(F(0)))                                        \
     X(silu_f, F(0) * vsigmoid(F(0)))                                    \
     X(silu_slope_f, silu_slope(F(0)))                                   \
@@ -156,7 +163,7 @@
     X(floor_d, floor64(D(0)))                                      \
     X(ceil_d, -floor64(-D(0)))                                     \
     X(trunc_d, trunc64(D(0)))                                      \
-    X(erf_d, from_library(erf, ~(vi64){0}, D(0), D(0)))            \
+    X(erf_d, erf64(D(0)))                                          \
     X(atan2_d, LIBRARY(atan2))                                     \
     X(pow_d, LIBRARY(pow))                                         \
     X(rem_d, LIBRARY(fmod))                                        \

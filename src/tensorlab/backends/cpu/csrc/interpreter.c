@@ -34,6 +34,7 @@ PLAN(Instruction, {
 PLAN(Program, {
     i64 registers, register_bytes;
     i64 index_reg;  // -1 if the program does not use the element's index
+    i64 streams;    // whether outputs bypass the caches; the task then ends with `finish_streams`
     i64 inputs, outputs, constants, instructions;
     Operand operand[];  // the inputs and the outputs; then the constants; then the instructions
 });
@@ -177,6 +178,12 @@ INLINE int in_place(const Operand *o, Grid g, i64 rows, i64 cols) {
            (rows == 1 || g.row_stride == cols) && rows * cols % LANES == 0;
 }
 
+INLINE int is_among(const char *at, char *const *places, i64 count) {
+    for (i64 i = 0; i < count; i++)
+        if (places[i] == at) return 1;
+    return 0;
+}
+
 // The block that an input's register holds. A broadcast input often has the same one next.
 typedef struct {
     const char *at;
@@ -203,8 +210,11 @@ static void run_block_after(Loaded *loaded, const Program *p, void *regs, const 
         }
         read[i] = value[o->reg];
     }
-    EACH_VECTOR(i, p->index_reg < 0 ? 0 : count)
-        store(value[p->index_reg] + 4 * i, (vf)((vu)lane_numbers() + index + (uint32_t)i));
+    if (p->index_reg >= 0) {
+        char *to = value[p->index_reg];
+        vu places = (vu)lane_numbers() + index;
+        for (i64 i = 0; i < count; i += LANES, places += LANES) store(to + 4 * i, (vf)places);
+    }
 
     const Instruction *step = (const Instruction *)(constants_of(p) + p->constants);
     for (const Instruction *last = step + p->instructions - 1; step <= last; step++) {
@@ -212,10 +222,8 @@ static void run_block_after(Loaded *loaded, const Program *p, void *regs, const 
         if (step->output >= 0) {
             const Grid out = grid_from(grids[step->output], row, col);
             // An output may be the memory of an input, which later instructions may still read.
-            int is_free = in_place(&p->operand[step->output], out, rows, cols);
-            for (i64 i = 0; is_free && step < last && i < p->inputs; i++)
-                is_free = read[i] != out.at;
-            if (is_free) to = out.at;
+            const int is_free = is_among(out.at, read, p->inputs) ? step == last : !p->streams;
+            if (is_free && in_place(&p->operand[step->output], out, rows, cols)) to = out.at;
         }
         run_instruction(step, value, to, count);
         value[step->reg] = to;
@@ -223,7 +231,11 @@ static void run_block_after(Loaded *loaded, const Program *p, void *regs, const 
     for (i64 i = p->inputs; i < p->inputs + p->outputs; i++) {
         const Operand *o = &p->operand[i];
         const Grid to = grid_from(grids[i], row, col);
-        if (to.at != value[o->reg] || !in_place(o, to, rows, cols))
+        const int is_dense = in_place(o, to, rows, cols);
+        if (is_dense && to.at == value[o->reg]) continue;
+        if (is_dense && p->streams && !is_among(to.at, read, p->inputs))
+            stream_bytes(to.at, value[o->reg], count * width_of(o->held));
+        else
             copy_block(to, (Grid){value[o->reg], o->held, cols, 1}, rows, cols);
     }
 }

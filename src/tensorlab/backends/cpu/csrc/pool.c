@@ -130,3 +130,27 @@ void parallel_for(const Call *call, i64 count, Task *task) {
     for (unsigned spins = 0; atomic_load(&pool.unfinished); spins++) relax(spins);
     atomic_store(&pool.busy, 0);
 }
+
+#define MOST_SHARED (4 * MAX_THREADS)
+
+typedef struct {
+    Call call;  // the first field, so that a task finds the others from it
+    Task *task;
+    i64 count;
+    _Alignas(64) _Atomic char taken[MOST_SHARED];
+} Shares;
+
+// There is one call of this for each task, so one is always left.
+static void take_from_share(const Call *call, i64 index, const Worker *worker) {
+    Shares *s = (Shares *)call;
+    index = worker->slot * s->count / call->threads;
+    while (atomic_load(&s->taken[index]) || atomic_exchange(&s->taken[index], 1))
+        index = (index + 1) % s->count;
+    s->task(call, index, worker);
+}
+
+void parallel_for_shares(const Call *call, i64 count, Task *task) {
+    if (count < 3 || count > MOST_SHARED) return parallel_for(call, count, task);
+    Shares shares = {*call, task, count};
+    parallel_for(&shares.call, count, take_from_share);
+}

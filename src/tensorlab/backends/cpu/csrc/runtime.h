@@ -67,6 +67,10 @@ typedef void Task(const Call *call, i64 index, const Worker *worker);
 // result may depend on the task's index but never on the worker.
 void parallel_for(const Call *call, i64 count, Task *task);
 
+// The same, but each thread starts with its own share of the tasks, in order. So from one call to
+// the next it meets the same part of an operand, which is still in its cache.
+void parallel_for_shares(const Call *call, i64 count, Task *task);
+
 // While it is on, `parallel_for` runs each task on the caller's thread and times it, to work out
 // how the call would go with a core for each of its threads. Times are in nanoseconds.
 typedef struct {

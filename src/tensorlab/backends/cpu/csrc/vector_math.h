@@ -63,13 +63,34 @@ INLINE vf vexp2(vf x) {
     return times_power_of_two(exp_near_zero((x - n) * 0.693147181f), n);
 }
 
-INLINE vf vexpm1(vf x) {
-    const vf inside = lesser_of(splat(89), greater_of(splat(-20), x)), n = halvings(inside);
-    const vf r = without_halvings(inside, n), half = times_power_of_two(splat(0.5f), n);
+// Half of exp(x) - 1, which stays finite for as long as sinh does.
+INLINE vf half_expm1(vf x) {
+    const vf inside = lesser_of(splat(89.5f), greater_of(splat(-20), x)), n = halvings(inside);
+    const vf r = without_halvings(inside, n), quarter = times_power_of_two(splat(0.25f), n);
     const vf p =
         (((r * (1.0f / 5040) + 1.0f / 720) * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6;
     const vf rest = r + r * r * (p * r + 0.5f);
-    return pick(magnitude(x) < 0x1p-25f, x, 2.0f * (half * rest + (half - 0.5f)));
+    return 2.0f * (quarter * rest + (quarter - 0.25f));
+}
+
+INLINE vf vexpm1(vf x) { return pick(magnitude(x) < 0x1p-25f, x, 2.0f * half_expm1(x)); }
+
+INLINE vf vsinh(vf x) {
+    const vf half = half_expm1(magnitude(x)), some = lesser_of(splat(1e30f), half);
+    return pick(magnitude(x) < 0x1p-12f, x, with_sign(half + some / (2.0f * some + 1.0f), x));
+}
+
+INLINE vf vcosh(vf x) {
+    const vf size = lesser_of(splat(89.5f), magnitude(x)), n = halvings(size);
+    const vf half = times_power_of_two(exp_near_zero(without_halvings(size, n)), n - 1.0f);
+    return half + 0.25f / half;
+}
+
+// 2 atanh(s), which is log((1 + s) / (1 - s)), for |s| <= 1/3.
+INLINE vf twice_atanh(vf s) {
+    const vf u = s * s;
+    return (((u * 0.280247805f + 0.27999061f) * u + 0.400217054f) * u + 0.66666413f) * u * s +
+           (s + s);
 }
 
 // The logarithm to the base 2 or 10, or to the base e for a `base` of 0, of x * 2^scale. `x` is
@@ -79,9 +100,7 @@ INLINE vf logarithm_in_range(vf x, vi scale, const int base) {
     const vu shifted = (vu)x - 0x3f3504f3;
     const vf m = (vf)((shifted & 0x7fffff) + 0x3f3504f3);
     const vf e = __builtin_convertvector(((vi)shifted >> 23) + scale, vf);
-    const vf s = (m - 1.0f) / (m + 1.0f), u = s * s;
-    const vf sum = ((u * (2.0f / 9) + 2.0f / 7) * u + 2.0f / 5) * u + 2.0f / 3;
-    const vf series = sum * u * s + (s + s);
+    const vf series = twice_atanh((m - 1.0f) / (m + 1.0f));
     if (base == 2) return e + series * 1.44269504f;
     if (base == 10) return e * 0.30078125f + (e * 2.48745664e-4f + series * 0.434294482f);
     return e * 0.693359375f + (e * -2.12194440e-4f + series);
@@ -98,10 +117,37 @@ INLINE vf logarithm(vf x, const int base) {
 
 INLINE vf vlog(vf x) { return logarithm(x, 0); }
 
-// The second term is what rounding 1 + x lost.
+OUT_OF_LINE vf far_log1p(vi usual, vf result, vf x) { return pick(usual, result, vlog(x + 1.0f)); }
+
 INLINE vf vlog1p(vf x) {
-    const vf u = 1.0f + x, lost = pick((u > 0.0f) & (u < 0x1p25f), (x - (u - 1.0f)) / u, splat(0));
-    return pick(magnitude(x) < 0x1p-25f, x, vlog(u) + lost);
+    // 1 + x = (1 + f) * 2^e. The sum would round, so it gives only e.
+    const vi e = (vi)((vu)(x + 1.0f) - 0x3f3504f3) >> 23, usual = (x > -1.0f) & (x < 0x1p100f);
+    const vf scale = (vf)((vu)(127 - e) << 23), f = x * scale + (scale - 1.0f), n = CONVERT(e, vf);
+    vf result = n * 0.693359375f + (n * -2.12194440e-4f + twice_atanh(f / (f + 2.0f)));
+    result = pick(magnitude(x) < 0x1p-25f, x, result);
+    return LIKELY(all_lanes(usual)) ? result : far_log1p(usual, result, x);
+}
+
+INLINE vf vatanh(vf x) {
+    const vf size = magnitude(x), result = 0.5f * vlog1p((size + size) / (1.0f - size));
+    return with_sign(pick(size > 1.0f, splat(NAN), result), x);
+}
+
+INLINE vf vsoftplus(vf x) {
+    const vf small = exp_in_range(greater_of(splat(-104), -magnitude(x)));
+    const vf rest = pick(small < 0x1p-25f, small, twice_atanh(small / (small + 2.0f)));
+    return greater_of(x, splat(0)) + rest;
+}
+
+// The inverse sine, or else the inverse cosine. From 1/2 on, acos(x) is 2 asin(sqrt((1 - x) / 2)).
+INLINE vf inverse_sine(vf x, const int of_cosine) {
+    const vf size = magnitude(x);
+    const vi far = size > 0.5f;
+    const vf u = pick(far, 0.5f - 0.5f * size, x * x), s = pick(far, vsqrt(u), size);
+    const vf p = ((u * 0.0422173319f + 0.0241482654f) * u + 0.0454769863f) * u + 0.0749524234f;
+    const vf angle = (p * u + 0.166667539f) * u * s + s, twice = angle + angle;
+    if (!of_cosine) return with_sign(pick(far, 1.57079633f - twice, angle), x);
+    return pick(far, pick(x < 0.0f, 3.14159265f - twice, twice), 1.57079633f - with_sign(angle, x));
 }
 
 INLINE vf vatan2(vf y, vf x) {
@@ -173,7 +219,17 @@ INLINE vf gelu_tanh_slope(vf x) {
     return s + (s - s * s) * x * (x * x * (3 * GELU_SCALE * GELU_CUBIC) + GELU_SCALE);
 }
 
-INLINE vf normal_cdf(vf x) { return 0.5f + 0.5f * verf(x * 0.707106781f); }
+// The tail beyond |x| is 2 to the power of a polynomial. It is right to 4e-8, and 0 from 6 on.
+INLINE vf normal_cdf(vf x) {
+    const vf a = magnitude(x);
+    vf p = ((a * -2.46742893e-6f + 3.53655864e-5f) * a - 1.69053369e-4f) * a - 1.73426199e-4f;
+    p = ((((p * a + 7.10445424e-3f) * a - 0.0525198171f) * a - 0.459202022f) * a - 1.15110573f) * a;
+    const vf shifted = p + (0x1.8p23f + 126), r = p - (shifted - (0x1.8p23f + 126));
+    const vf q = ((r * 1.32645512e-3f + 9.67152393e-3f) * r + 0.0555073433f) * r + 0.240222418f;
+    const vf power = ((q * r + 0.693146977f) * r + 1.0f) * (vf)((vu)shifted << 23);
+    const vf tail = (vf)((vi)power & ~(a > 6.0f));
+    return pick(x < 0.0f, tail, 1.0f - tail);
+}
 
 INLINE vf gelu_slope(vf x) { return normal_cdf(x) + x * 0.39894228f * vexp(-0.5f * x * x); }
 
@@ -222,10 +278,16 @@ INLINE vf vcircular(vf x, const int which) {
     return LIKELY(all_lanes(usual)) ? result : far_circular(usual, result, x, which);
 }
 
-OUT_OF_LINE vf far_remainder(vi usual, vf result, vf x, vf y) {
+OUT_OF_LINE vf far_pairs(double (*function)(double, double), vi usual, vf result, vf x, vf y) {
     for (int l = 0; l < LANES; l++)
-        if (!usual[l]) result[l] = (float)fmod(x[l], y[l]);
+        if (!usual[l]) result[l] = (float)function(x[l], y[l]);
     return result;
+}
+
+INLINE vf vhypot(vf x, vf y) {
+    const vf squares = x * x + y * y, result = vsqrt(squares);
+    const vi usual = ((squares > 0x1p-100f) & (squares < INFINITY)) | ((x == 0.0f) & (y == 0.0f));
+    return LIKELY(all_lanes(usual)) ? result : far_pairs(hypot, usual, result, x, y);
 }
 
 // Exact, since the rounded ratio is at most one too large.
@@ -233,5 +295,5 @@ INLINE vf vfmod(vf x, vf y) {
     const vf a = magnitude(x), b = magnitude(y), ratio = a / b, rest = fused(-vfloor(ratio), b, a);
     const vi usual = (ratio < 0x1p24f) & (b < INFINITY);
     const vf result = with_sign(pick(rest < 0.0f, rest + b, rest), x);
-    return LIKELY(all_lanes(usual)) ? result : far_remainder(usual, result, x, y);
+    return LIKELY(all_lanes(usual)) ? result : far_pairs(fmod, usual, result, x, y);
 }

@@ -1,5 +1,4 @@
-// Vectors of 64-bit values, which have half the lanes, and functions of doubles. A function's
-// `terms` or `full` chooses between double precision and just enough to round well to a float.
+// Vectors of 64-bit values, which have half the lanes, and functions of doubles.
 #pragma once
 
 #define WIDE_LANES (LANES / 2)
@@ -34,7 +33,11 @@ INLINE vf64 with_sign64(vf64 size, vf64 sign) {
 
 // NaN stays.
 INLINE vf64 clamped64(vf64 x, double low, double high) {
+#if defined(AVX2)
+    return _mm256_max_pd(splat64(low), _mm256_min_pd(splat64(high), x));
+#else
     return PICK64(x < low, splat64(low), PICK64(x > high, splat64(high), x));
+#endif
 }
 
 // Adding this rounds a small double to a whole number, which then lies in the low bits.
@@ -111,11 +114,19 @@ static const double inverse_factorials[] = {
     1.0 / 355687428096000,
 };
 
+// The sum of c[k * step] * x^k over k below `terms`. The higher terms go in two chains, since one
+// would keep the processor waiting.
+INLINE vf64 polynomial(vf64 x, const double *c, const int step, const int terms) {
+    const vf64 square = x * x;
+    vf64 sum[2];
+    UNROLL for (int k = terms - 1; k > 0; k--) sum[k % 2] =
+        k > terms - 3 ? splat64(c[k * step]) : sum[k % 2] * square + c[k * step];
+    return (sum[0] * x + sum[1]) * x + c[0];
+}
+
 // The sum of x^k / (first + k * step)! over k below `terms`.
 INLINE vf64 taylor(vf64 x, const int first, const int step, const int terms) {
-    vf64 sum = splat64(inverse_factorials[first + (terms - 1) * step]);
-    UNROLLED(k, terms - 1) sum = sum * x + inverse_factorials[first + (terms - 2 - k) * step];
-    return sum;
+    return polynomial(x, inverse_factorials + first, step, terms);
 }
 
 #define LN2_HIGH 0x1.62e42feep-1  // short, so that its multiples are exact
@@ -124,22 +135,21 @@ INLINE vf64 taylor(vf64 x, const int first, const int step, const int terms) {
 INLINE vf64 power_of_two(vf64 n) { return (vf64)((vu64)(n + (ROUNDER + 1023)) << 52); }
 
 // Splits exp(x) into 2^n * (1 + the result).
-INLINE vf64 exp_parts(vf64 x, vf64 *n, const int full) {
+INLINE vf64 exp_parts(vf64 x, vf64 *n) {
     *n = (x * 1.4426950408889634 + ROUNDER) - ROUNDER;
     const vf64 r = (x - *n * LN2_HIGH) - *n * LN2_LOW;  // |r| < 0.347
-    return r + r * r * taylor(r, 2, 1, full ? 12 : 7);
+    return r + r * r * taylor(r, 2, 1, 12);
 }
 
 INLINE vf64 exp64(vf64 x) {
     vf64 n;
-    const vf64 rest = exp_parts(clamped64(x, -746, 710), &n, 1),
-               half = (n * 0.5 + ROUNDER) - ROUNDER;
+    const vf64 rest = exp_parts(clamped64(x, -746, 710), &n), half = (n * 0.5 + ROUNDER) - ROUNDER;
     return (1.0 + rest) * power_of_two(half) * power_of_two(n - half);
 }
 
 INLINE vf64 expm1_64(vf64 x) {
     vf64 n;
-    const vf64 rest = exp_parts(clamped64(x, -50, 710), &n, 1), half = power_of_two(n - 1.0);
+    const vf64 rest = exp_parts(clamped64(x, -50, 710), &n), half = power_of_two(n - 1.0);
     return PICK64(magnitude64(x) < 0x1p-54, x, 2.0 * (half * rest + (half - 0.5)));
 }
 
@@ -148,21 +158,28 @@ INLINE vf64 tanh64(vf64 x) {
     return with_sign64(t / (t + 2.0), x);
 }
 
-// For a finite x that is above 0 and not subnormal. The method is that of `vlog`.
-INLINE vf64 log_in_range(vf64 x, const int terms) {
+// Splits x into 2^e times the result, which is from sqrt(1/2) to sqrt(2). x is finite, above 0 and
+// not subnormal.
+INLINE vf64 mantissa64(vf64 x, vf64 *e) {
     const uint64_t root = 0x3fe6a09e667f3bcd;  // sqrt(1/2)
     const vu64 shifted = (vu64)x + (0x3ff0000000000000 - root);
-    const vf64 m = (vf64)((shifted & 0xfffffffffffff) + root);
-    const vf64 e = (vf64)(shifted >> 52 | 0x4330000000000000) - (0x1p52 + 1023);
-    const vf64 f = m - 1.0, s = f / (m + 1.0), u = s * s;
-    vf64 sum = splat64(2.0 / (2 * terms + 1));
-    UNROLLED(k, terms - 1) sum = sum * u + 2.0 / (2 * (terms - k) - 1);
+    *e = (vf64)(shifted >> 52 | 0x4330000000000000) - (0x1p52 + 1023);
+    return (vf64)((shifted & 0xfffffffffffff) + root);
+}
+
+// The method is that of `vlog`.
+INLINE vf64 log_in_range(vf64 x) {
+    static const double series[] = {2.0 / 3,  2.0 / 5,  2.0 / 7,  2.0 / 9,  2.0 / 11,
+                                    2.0 / 13, 2.0 / 15, 2.0 / 17, 2.0 / 19, 2.0 / 21};
+    vf64 e;
+    const vf64 m = mantissa64(x, &e), f = m - 1.0, s = f / (m + 1.0), u = s * s;
+    const vf64 sum = polynomial(u, series, 1, 10);
     return e * LN2_HIGH + (e * LN2_LOW + (f - s * (f - sum * u)));  // 2s = f - sf
 }
 
 INLINE vf64 log64(vf64 x) {
     const vi64 odd = ~(vi64)((x >= 0x1p-1022) & (x < INFINITY));
-    const vf64 usual = log_in_range(x, 10);
+    const vf64 usual = log_in_range(x);
     return LIKELY(!lane_bits((vi)odd)) ? usual : from_library(log, odd, usual, x);
 }
 
@@ -171,6 +188,25 @@ INLINE vf64 log1p_64(vf64 x) {
     const vf64 u = 1.0 + x,
                lost = PICK64((u > 0.0) & (u < INFINITY), (x - (u - 1.0)) / u, splat64(0));
     return PICK64(magnitude64(x) < 0x1p-54, x, log64(u) + lost);
+}
+
+// Minimax fits: of erf(x) / x in x^2 below 1, and of erfc(x) * exp(x^2) in (x - 3) / (x + 3) above.
+INLINE vf64 erf64(vf64 x) {
+    static const double near[] = {
+        1.1283791670955126,      -0.37612638903183543,    0.1128379167094513,
+        -0.026866170643256995,   0.005223977607269946,    -0.0008548325982543225,
+        0.00012055295112667001,  -1.4924740785377576e-05, 1.6447471190594618e-06,
+        -1.6208829856810202e-07, 1.3721520406351094e-08,  -7.798543850549947e-10};
+    static const double far[] = {
+        0.17900115118135163,   -0.32623356004593435,   0.24560380166598256,
+        -0.15011593628867184,  0.07166585084806089,    -0.024392322571250517,
+        0.004270378503093181,  0.0007132505070340603,  -0.0005809422267065317,
+        7.658301703344195e-05, 0.00010308858984691073, 1.5246631376129868e-05};
+    const vf64 size = clamped64(magnitude64(x), 0, 6), u = size * size;
+    vf64 n;
+    const vf64 rest = exp_parts(-u, &n), gauss = (1.0 + rest) * power_of_two(n);
+    const vf64 tail = gauss * polynomial((size - 3.0) / (size + 3.0), far, 1, 12);
+    return with_sign64(PICK64(size < 1.0, size * polynomial(u, near, 1, 12), 1.0 - tail), x);
 }
 
 INLINE vf64 circular(vf64 x, const int which) {
@@ -191,11 +227,25 @@ INLINE vf64 circular(vf64 x, const int which) {
 
 // Of floats, whose powers doubles have the digits for.
 INLINE vf64 float_power(vf64 x, vf64 y) {
+    // Minimax fits, good to 5e-11: of log2((1 + s) / (1 - s)) / s in s^2, and of 2^r for |r| <=
+    // 1/2.
+    static const double log2_series[] = {2.885390081790143, 0.9617966732802428, 0.5770835953910719,
+                                         0.411672153741049, 0.340739685146506};
+    static const double exp2_series[] = {1,
+                                         0.6931471807056295,
+                                         0.24022651067665865,
+                                         0.05550410362954258,
+                                         0.009618038005803967,
+                                         0.0013333937260616303,
+                                         0.0001546679000352954,
+                                         1.5195686666929086e-05};
     const vf64 size = magnitude64(x), reach = magnitude64(y);
-    const vf64 logarithm = PICK64(size == 0.0, splat64(-1e300), log_in_range(size, 5));
-    vf64 n;
-    const vf64 rest = exp_parts(clamped64(y * logarithm, -200, 200), &n, 0);
-    const vf64 usual = (1.0 + rest) * power_of_two(n);
+    vf64 e;
+    const vf64 m = mantissa64(size, &e), s = (m - 1.0) / (m + 1.0);
+    const vf64 logarithm =
+        polynomial(s * s, log2_series, 1, 5) * s + PICK64(size == 0.0, splat64(-1e200), e);
+    const vf64 exponent = clamped64(y * logarithm, -200, 200), n = (exponent + ROUNDER) - ROUNDER;
+    const vf64 usual = polynomial(exponent - n, exp2_series, 1, 8) * power_of_two(n);
     const vi64 odd = ~(vi64)((size < INFINITY) & (reach < 0x1p51));
     if (LIKELY(!lane_bits((vi)(odd | ((vi64)x < 0))))) return usual;
     const vf64 shifted = reach + ROUNDER;  // an odd power keeps the sign

@@ -18,6 +18,7 @@ from tensorlab.core.dtypes import DType
 from tensorlab.core.layout import Shape, collapse
 from tensorlab.core.program import Program, Step
 from tensorlab.runtime.contract.kernels import Kernel, Launch, Request
+from tensorlab.runtime.work import moved
 
 BLOCK = 512
 _MAX_AXES = 8
@@ -26,7 +27,8 @@ _MAX_REGISTERS = 128
 _CODES = ALL_CODES | CODES  # a register does not tell uint32 from int32
 _HELD = {1: CODES[dtypes.uint8], 4: CODES[dtypes.float32], 8: _CODES[dtypes.int64]}  # by width
 _LONGEST_BLOCK = 8192
-_BLOCK_BYTES = 16 << 10  # of all registers: half of a first-level cache
+_BLOCK_BYTES = 24 << 10  # of all registers: most of a first-level cache
+_STREAMED_BYTES = 32 << 20  # in all operands: a last-level cache would not keep the outputs
 _LONG_ROW = 256  # enough to pay for a block of its own
 _TILE = 32  # the side of a transposing block: whole cache lines in both directions
 
@@ -87,7 +89,7 @@ def assemble(
     wide = any(step.dtype.itemsize == 8 for step in program.steps)
     if wide or any(x.dtype not in CODES for x in (*inputs, *outputs)):
         return None
-    assembled = _assembled(program, inputs, outputs, BLOCK)
+    assembled = _assembled(program, inputs, outputs, BLOCK, streams=False)
     return assembled and assembled.struct
 
 
@@ -97,7 +99,12 @@ class _Assembled(NamedTuple):
 
 
 def _assembled(
-    program: Program, inputs: Sequence[Operand], outputs: Sequence[Operand], longest: int
+    program: Program,
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand],
+    longest: int,
+    *,
+    streams: bool,
 ) -> _Assembled | None:
     """The Program struct for these operands, or None if it needs too many registers.
 
@@ -153,6 +160,7 @@ def _assembled(
         registers=count,
         register_bytes=block * (1 if held == count else 4),
         index_reg=next((register[p] for p in leaves if steps[p].op == "index"), -1),
+        streams=streams,
         inputs=len(loaded),
         outputs=len(outputs),
         constants=len(constants),
@@ -195,13 +203,18 @@ def plan(target: Target, request: Request) -> Kernel | None:
         return None
     operands = [Operand(x.dtype, i, strides[i]) for i, x in enumerate(layouts)]
     count = len(request.inputs)
-    assembled = _assembled(request.attrs, operands[:count], operands[count:], _LONGEST_BLOCK)
+    streams = not across and moved(layouts).bytes > _STREAMED_BYTES
+    longest = 2 * BLOCK if streams else _LONGEST_BLOCK  # short, so that reads and writes overlap
+    assembled = _assembled(
+        request.attrs, operands[:count], operands[count:], longest, streams=streams
+    )
     if assembled is None:
         return None
     # `copy_block` converts between a short type and a word, or copies within one type.
     types = {x.dtype for x in layouts}
     copies = _only_copies(request) and (len(types) == 1 or any(x.itemsize >= 4 for x in types))
     rows, cols = shape[-2:]
+    copies = copies and not (streams and cols == request.outputs[0].size)
     block = _LONGEST_BLOCK if copies else assembled.block
     block_cols = min(cols, max(_TILE, block // rows) if across else block)
     block_rows = min(rows, block // block_cols)

@@ -12,7 +12,7 @@ from tensorlab.core import dtypes, expr
 from tensorlab.core.composites import EXPANSIONS
 from tensorlab.core.dtypes import DType, bool_, float32, float64, int32, int64, uint32
 from tensorlab.core.expr import Expr
-from tensorlab.core.program import Program, Step, lower, ordered
+from tensorlab.core.program import Program, Step, ordered, rewrite
 
 LEAVES = ("input", "const", "scalar", "index")
 OPCODES = {name: code for code, name in enumerate(_kernels.instructions.split())}
@@ -25,6 +25,7 @@ _IDIOMS: Sequence[tuple[str, Callable[..., Expr], int, Sequence[DType]]] = [
     ("at_least", Expr.clip, 2, [float32]),
     ("at_most", lambda x, high: x.clip(None, high), 2, [float32]),
     ("sign", expr.sign, 1, [float32]),
+    ("log1p", expr.log1p, 1, [float32, float64]),
     ("isfinite", expr.isfinite, 1, [float32]),
     ("cast", lambda x: expr.cast(x, int32), 1, [float32]),
     ("cast", lambda x: expr.cast(x, int64), 1, [float32, float64]),
@@ -48,7 +49,8 @@ def selected(program: Program, inputs: tuple[DType, ...]) -> Selection:
     """The instructions for `program`, whose inputs are stored as `inputs`."""
     in_bytes = _fits_bytes(program, inputs)
     if not in_bytes:
-        program = Program(program.name, _combined(program.graph()), program.stored)
+        for change in _expanded, _combined:  # a Program finds the nodes that are the same
+            program = Program(program.name, change(program.graph()), program.stored)
     steps = program.steps
     opcodes = [
         -1 if s.op in LEAVES else _opcode(s, steps[s.args[-1]].dtype, in_bytes) for s in steps
@@ -100,6 +102,19 @@ def _fits_bytes(program: Program, inputs: Sequence[DType]) -> bool:
     return True
 
 
+def _is_missing(node: Expr) -> bool:
+    """Whether `node` is a composite for which there is no instruction."""
+    if node.op == "philox":  # which takes one key for all elements
+        return any(arg.op not in ("const", "scalar") for arg in node.args[2:])
+    return node.op in EXPANSIONS and f"{node.op}_{_SUFFIXES[node.dtype]}" not in OPCODES
+
+
+def _expanded(roots: list[Expr]) -> list[Expr]:
+    while any(map(_is_missing, ordered(roots))):
+        roots = rewrite(roots, lambda n: EXPANSIONS[n.op](*n.args) if _is_missing(n) else n)
+    return roots
+
+
 @functools.cache
 def _patterns(op: str, dtype: DType) -> list[tuple[str, Expr]]:
     """The idioms whose last node is this one, each as its function of inputs."""
@@ -122,8 +137,8 @@ def _matches(pattern: Expr, node: Expr, inputs: dict[int, Expr]) -> bool:
     return all(_matches(*pair, inputs) for pair in zip(pattern.args, node.args, strict=True))
 
 
-def _combined(roots: Sequence[Expr]) -> list[Expr]:
-    """`roots` in terms of the instructions that there are."""
+def _combined(roots: list[Expr]) -> list[Expr]:
+    """`roots` with one node for each group that one instruction computes."""
     new: dict[int, Expr] = {}
     for node in ordered(roots):
         op, args, value = node.op, node.args, node.value
@@ -132,10 +147,7 @@ def _combined(roots: Sequence[Expr]) -> list[Expr]:
                 op, args = name, tuple(inputs[i] for i in sorted(inputs))
                 break
         result = Expr(op, node.dtype, tuple(new[id(arg)] for arg in args), value)
-        varies = op == "philox" and any(arg.op not in ("const", "scalar") for arg in args[2:])
-        if varies or (op in EXPANSIONS and node.dtype == float64):
-            (result,) = lower([result], keep=())
-        elif op == "where" and node.dtype.itemsize == 4:
+        if op == "where" and node.dtype.itemsize == 4:
             result = _with_its_test(result)
         new[id(node)] = result
     return [new[id(root)] for root in roots]
