@@ -133,13 +133,16 @@ def _randn(std: Expr, *draw: Expr) -> Expr:
 
 
 @Formula
-def _randint(low: Expr, last: Expr, *draw: Expr) -> Expr:
+def _randint(low: Expr, count: Expr, *draw: Expr) -> Expr:
     # The top word of a 64-bit fraction times the count, which is too fine to show a bias.
-    count, upper, lower = last + 1, random_bits(draw), random_bits(draw, 1)
+    upper, lower = random_bits(draw), random_bits(draw, 1)
     middle = upper * count
     carry = middle + Expr("mulhi", dtypes.uint32, (lower, count)) < middle
-    offset = expr.where(count == 0, upper, Expr("mulhi", dtypes.uint32, (upper, count)) + carry)
+    offset = Expr("mulhi", dtypes.uint32, (upper, count)) + carry
     return low + expr.cast(offset, low.dtype)
+
+
+_ANY_WORD = Formula(lambda low, *draw: low + expr.cast(random_bits(draw), low.dtype), "randint")
 
 
 @Formula
@@ -236,7 +239,10 @@ def randint(
         raise DTypeError(f"randint: dtype must be an integer type, not {result.dtype.name}")
     dtypes.check_fits("randint", low, result.dtype)
     dtypes.check_fits("randint", high - 1, result.dtype)
-    _randint.into((result,), low, UInt32(high - low - 1), *generator.draw())
+    if high - low == 2**32:
+        _ANY_WORD.into((result,), low, *generator.draw())
+    else:
+        _randint.into((result,), low, UInt32(high - low), *generator.draw())
     return result
 
 
