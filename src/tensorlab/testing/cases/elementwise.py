@@ -103,7 +103,8 @@ _FUNCTIONS = {
 _FLOAT_GROUPS = (
     ("exp", "expm1", "log", "log1p", "sqrt"),
     ("sin", "cos", "tan", "tanh", "erf"),
-    ("exp2", "log2", "log10"),
+    ("exp2", "log2", "log10", "asin", "acos", "atan"),
+    ("sinh", "cosh", "asinh", "acosh", "atanh"),
     ("sigmoid", "silu", "gelu", "gelu tanh", "relu"),
     ("floor", "ceil", "round", "trunc", "isfinite"),
     ("divide", "pow", "atan2", "remainder", "floor_divide"),
