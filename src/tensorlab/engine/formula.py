@@ -202,6 +202,12 @@ class Formula:
         assert trace is not None
         ELEMENTWISE(inputs, trace.program, scalars, out)
 
+    def bound(self, dtype: DType, *args: Any) -> tuple[Program, list[Tensor], list[Any]]:
+        """The program, inputs and scalars that `typed` would run."""
+        trace, inputs, scalars = self._bind((dtype,), args)
+        assert trace is not None
+        return trace.program, inputs, scalars
+
     def result_type(self, *args: Any) -> DType:
         """The dtype that calling the op would give."""
         trace = self._bind(None, args)[0]

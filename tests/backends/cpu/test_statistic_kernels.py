@@ -84,6 +84,19 @@ def test_statistics_of_far_values(device, axis):
     assert_close(tl.var(place(x), axis), x.astype(float).var(axis), 1e-6)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("shape", [*SHAPES, (11, 5, 600)], ids=str)
+def test_sums_of_products(device, shape, dtype):
+    a, b = (RNG.uniform(0, 1, shape).astype(dtype) / np.array(8, dtype) for _ in range(2))
+    for view in VIEWS:
+        x, y = view(place(a)), view(place(b))
+        first, second = view(a).astype(float), view(b).astype(float)
+        for axis in range(3):
+            assert_close(tl.vecdot(x, y, axis=axis), (first * second).sum(axis), FLOATS[dtype])
+        assert_close(tl.vecdot(x[0, 0], y), (first[0, 0] * second).sum(2), FLOATS[dtype])
+        assert_close(tl.mse_loss(x, y) * 400, ((first - second) ** 2).mean() * 400, 1e-5)
+
+
 def test_logsumexp_joins_pieces_that_are_masked(device):
     x = np.full((4, 40_000), -np.inf, np.float32)
     x[1, -1], x[2, 0], x[3, [0, -1]] = 5, 7, (1, np.inf)
@@ -170,6 +183,9 @@ IMAGE_OPS = [
     lambda x, w: tl.group_norm(x, 1),
     lambda x, w: tl.max_pool2d(x, 3, stride=2, padding=1),
     lambda x, w: tl.max_pool1d(x.reshape(*x.shape[:2], -1), 2),
+    lambda x, w: tl.avg_pool2d(x, (3, 4), stride=(2, 3), padding=1, ceil_mode=True),
+    lambda x, w: tl.nn.AvgPool2d(3, stride=1, padding=1, count_include_pad=False)(x),
+    lambda x, w: tl.interpolate(x[:1, :2, :2, :1], size=(3, 600)),  # its adjoint has no kernel
     lambda x, w: tl.adaptive_avg_pool2d(x, (3, 17)),
     lambda x, w: tl.interpolate(x, size=(3, 20)),
     lambda x, w: tl.interpolate(x, scale_factor=(1.7, 0.4), mode="bilinear"),

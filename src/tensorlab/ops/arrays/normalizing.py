@@ -18,6 +18,7 @@ from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor
 from tensorlab.ops.arrays.overflow import root, scaled_powers
 from tensorlab.ops.arrays.statistics import STATISTIC
+from tensorlab.ops.arrays.summed import summed
 from tensorlab.runtime.contract.statistics import Statistic
 from tensorlab.runtime.work import per_element
 
@@ -102,7 +103,7 @@ def normalize(x: Tensor, *, p: float = 2.0, axis: int | None = None, eps: float 
 
     def rule(needs: Any, dy: Tensor, x: Tensor) -> tuple[Tensor]:
         (norm,) = STATISTIC((x,), Statistic("norm", axes, True, wide))
-        along = _ALONG.typed(wide, dy, x, norm, eps).sum(axes, keepdims=True)
+        along = summed(_ALONG, wide, dy, x, norm, eps, axes=axes, keepdims=True)
         return (_normalize_backward.typed(x.dtype, dy, x, norm, along, eps),)
 
     (y,) = RESCALE((x,), Statistic(op, axes, True, x.dtype, eps))

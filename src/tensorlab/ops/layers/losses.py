@@ -12,6 +12,7 @@ from tensorlab.core.layout import broadcast_shapes
 from tensorlab.engine.formula import Formula
 from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor
+from tensorlab.ops.arrays.summed import summed
 
 _SQUARED = Formula(lambda x, y: (x - y) * (x - y), "mse_loss")
 _ABSOLUTE = Formula(lambda x, y: abs(x - y), "l1_loss")
@@ -53,8 +54,10 @@ def _loss(
     if check_float(op, "x", x).shape != check_tensor(op, "target", target).shape:
         raise ShapeError(f"{op}: x {x.shape} and target {target.shape} must have one shape")
     dtype = dtypes.float64 if dtypes.float64 in (x.dtype, target.dtype) else dtypes.float32
-    losses = formula.typed(dtype, x, target, *rest)
-    return losses if reduction == "none" else losses.sum() if reduction == "sum" else losses.mean()
+    if reduction == "none":
+        return formula.typed(dtype, x, target, *rest)
+    axes = tuple(range(x.ndim))
+    return summed(formula, dtype, x, target, *rest, axes=axes, averages=reduction == "mean")
 
 
 @replayed

@@ -31,7 +31,8 @@ from tensorlab.ops.layers.images import (
     spans,
     taps_inside,
 )
-from tensorlab.runtime.contract.images import Window
+from tensorlab.ops.layers.resampler import Resampler
+from tensorlab.runtime.contract.images import Resampling, Window
 from tensorlab.runtime.contract.kernels import Request
 from tensorlab.runtime.work import Work, per_element, streamed
 
@@ -191,6 +192,24 @@ def _divisors(x: Tensor, window: Window, dtype: DType, count_padding: bool) -> T
     return counts
 
 
+def _window_sums(op: str, x: Tensor, window: Window, divisor: Tensor | int) -> Tensor:
+    """The sums, which are a depthwise convolution with ones, over `divisor`."""
+    wide, channels = dtypes.compute_type(x.dtype), x.shape[3]
+    if not channels:
+        return x.reshape(len(x), *window.places, 0)
+    ones = filled(x.device, wide, (channels, 1, *window.kernel), 1)
+    return _AVERAGE.typed(x.dtype, convolve(op, x, ones, None, wide, window, channels), divisor)
+
+
+def _averages(x: Tensor, how: Resampling) -> Tensor:
+    assert how.window is not None
+    counts = _divisors(x, how.window, dtypes.compute_type(x.dtype), how.mode == "padded_windows")
+    return _window_sums("avg_pool", x, how.window, counts)
+
+
+AVG_POOL = Resampler("avg_pool", _averages)
+
+
 def avg_pool(
     op: str,
     axes: int,
@@ -199,17 +218,13 @@ def avg_pool(
     count_padding: bool = True,
     divisor: int | None = None,
 ) -> Tensor:
-    """The sums are a depthwise convolution with ones."""
-    pixels, wide = as_pixels(x, axes), dtypes.compute_type(x.dtype)
-    channels = pixels.shape[3]
     if divisor is not None:
         checks.size(op, "divisor_override", divisor, minimum=1)
-    if not channels:
-        return as_image(pixels.reshape(len(pixels), *window.places, 0), x, axes)
-    ones = filled(x.device, wide, (channels, 1, *window.kernel), 1)
-    sums = convolve(op, pixels, ones, None, wide, window, channels)
-    count = divisor or _divisors(x, window, wide, count_padding)
-    return as_image(_AVERAGE.typed(x.dtype, sums, count), x, axes)
+        return as_image(_window_sums(op, as_pixels(x, axes), window, divisor), x, axes)
+    mode = "padded_windows" if count_padding else "windows"
+    return AVG_POOL.apply(
+        op, x, axes, Resampling(mode, window.pixels, window.places, window=window)
+    )
 
 
 @overload

@@ -9,14 +9,10 @@ from tensorlab.core import checks, dtypes, expr
 from tensorlab.core.errors import InvalidValueError, ShapeError
 from tensorlab.core.expr import Expr
 from tensorlab.core.labels import labelled
-from tensorlab.core.layout import Layout, dense
-from tensorlab.engine.autograd import record
-from tensorlab.engine.dispatch import Call, Op, Operands
 from tensorlab.engine.formula import Formula, Int32
 from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, empty
-from tensorlab.ops import tracing
-from tensorlab.ops.arrays.creation import counting, filled
+from tensorlab.ops.arrays.creation import counting
 from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.gather import taken
 from tensorlab.ops.arrays.views import reshape, reshaped
@@ -25,14 +21,12 @@ from tensorlab.ops.layers.images import (
     as_image,
     as_sizes,
     check_image,
-    in_either_order,
-    packed,
     per_axis,
     seen_as_pixels,
 )
+from tensorlab.ops.layers.resampler import Resampler
 from tensorlab.runtime.contract.images import Resampling
 from tensorlab.runtime.contract.kernels import Indexing
-from tensorlab.runtime.work import per_element
 
 #: The axes of pixels that each mode takes.
 MODES = {"nearest": (1, 2), "linear": (1,), "bilinear": (2,)}
@@ -118,7 +112,7 @@ def interpolate(
         scales = [(n - 1) / max(m - 1, 1) for n, m in zip(old, new, strict=True)]
     kind = mode if mode == "nearest" else "corners" if align_corners else "linear"
     how = Resampling(kind, (1, *old)[-2:], (1, *new)[-2:], (1.0, *scales)[-2:])
-    return _resized(op, x, axes, how)
+    return RESAMPLE.apply(op, x, axes, how)
 
 
 def _bin(i: Expr, j: Expr, whole: Expr, rest: Expr, bins: Expr) -> tuple[Expr, Expr, Expr]:
@@ -153,7 +147,6 @@ def _binned(x: Tensor, axis: int, bins: int) -> Tensor:
 
 
 def _by_axes(x: Tensor, how: Resampling) -> Tensor:
-    """The op `resample` from other ops, which record its gradient."""
     y = x
     if how.mode == "area":
         y = _binned(_binned(astype(x, dtypes.compute_type(x.dtype)), 1, how.new[0]), 2, how.new[1])
@@ -163,35 +156,7 @@ def _by_axes(x: Tensor, how: Resampling) -> Tensor:
     return y.copy() if y is x else astype(y, x.dtype)
 
 
-def _infer(how: Resampling, x: Layout) -> tuple[Layout]:
-    return (dense(x.dtype, (x.shape[0], *(how.old if how.transposed else how.new), x.shape[3])),)
-
-
-def _decompose(call: Call) -> Operands:
-    (x,), how = call.inputs, call.attrs
-    if not how.transposed:
-        return (_by_axes(packed(x), how),)
-    zeros = filled(x.device, x.dtype, (len(x), *how.old, x.shape[3]), 0)
-    return tracing.pullback("resample", lambda t: [_by_axes(t, how)], [zeros], [True], [x])
-
-
-RESAMPLE = Op("resample", _infer, _decompose, work=per_element(4, of=1))
-
-
-def _adjoint(dy: Tensor, how: Resampling) -> Tensor:
-    return RESAMPLE((in_either_order(dy),), how._replace(transposed=not how.transposed))[0]
-
-
-tracing.RULES[RESAMPLE.name] = lambda call, _, given: iter([(0, _adjoint(given[0], call.attrs))])
-
-
-def _resized(op: str, x: Tensor, axes: int, how: Resampling) -> Tensor:
-    """A user's image, resampled. Without a kernel, the steps' own gradients are the faster."""
-    pixels = in_either_order(seen_as_pixels(x, axes))
-    if RESAMPLE.planned(x.device, (pixels._layout,), how, None).kernel is None:
-        return as_image(_by_axes(packed(pixels), how), x, axes)
-    y = record(op, RESAMPLE((pixels,), how)[0], (pixels,), lambda _, dy: (_adjoint(dy, how),))
-    return as_image(y, x, axes)
+RESAMPLE = Resampler("resample", _by_axes)
 
 
 @replayed
@@ -209,4 +174,4 @@ def adaptive_avg_pool2d(x: Tensor, output_size: int | Sequence[int | None]) -> T
     )
     if new == (1, 1):
         return as_image(seen_as_pixels(x, 2).mean((1, 2), keepdims=True), x, 2)
-    return _resized(op, x, 2, Resampling("area", old, new))
+    return RESAMPLE.apply(op, x, 2, Resampling("area", old, new))

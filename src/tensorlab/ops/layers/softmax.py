@@ -19,6 +19,7 @@ from tensorlab.ops.arrays.elementwise import astype, exp, log, where
 from tensorlab.ops.arrays.gather import GATHER, index_tensor, take
 from tensorlab.ops.arrays.joining import concat
 from tensorlab.ops.arrays.normalizing import RESCALE
+from tensorlab.ops.arrays.summed import summed
 from tensorlab.ops.arrays.views import moveaxis, reshape, reshaped
 from tensorlab.runtime.contract.kernels import Indexing
 from tensorlab.runtime.contract.statistics import Statistic
@@ -66,8 +67,10 @@ def _softmax_across(op: str, x: Tensor, axis: int, logarithm: bool) -> Tensor:
     wide = dtypes.compute_type(x.dtype)
 
     def rule(needs: Any, dy: Tensor, y: Tensor) -> tuple[Tensor]:
-        terms = dy if logarithm else _TIMES.typed(wide, y, dy)
-        total = terms.sum(axis, keepdims=True, dtype=wide)
+        if logarithm:
+            total = dy.sum(axis, keepdims=True, dtype=wide)
+        else:
+            total = summed(_TIMES, wide, y, dy, axes=(axis,), keepdims=True)
         return ((_LOG_SLOPE if logarithm else _SLOPE).typed(y.dtype, y, dy, total),)
 
     (y,) = RESCALE((x,), Statistic(op, (axis,), True, x.dtype))

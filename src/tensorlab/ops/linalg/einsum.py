@@ -18,7 +18,7 @@ from tensorlab.engine.replays import replayed
 from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor, check_tensor, seen_as
 from tensorlab.ops.arrays import reductions
-from tensorlab.ops.arrays.elementwise import astype
+from tensorlab.ops.arrays.summed import summed
 from tensorlab.ops.arrays.views import broadcast_to, part, permute_dims, reshape
 from tensorlab.ops.linalg.matmul import matmul
 
@@ -141,8 +141,8 @@ def _contract(a: _Term, b: _Term, later: set[str], sizes: dict[str, int]) -> _Te
 
     if batch and not rows and not cols and _are_plain_floats(a.tensor, b.tensor):  # dot products
         dtype = dtypes.promote(a.tensor.dtype, b.tensor.dtype)
-        products = _TIMES.typed(dtypes.compute_type(dtype), a.tensor, _arranged(b, a.labels))
-        return _Term(astype(_summed(_Term(products, a.labels), later).tensor, dtype), batch)
+        axes = tuple(map(a.labels.index, inner))
+        return _Term(summed(_TIMES, dtype, a.tensor, _arranged(b, a.labels), axes=axes), batch)
 
     def grouped(term: _Term, *groups: list[str]) -> Tensor:
         arranged = _arranged(term, [name for group in groups for name in group])

@@ -17,6 +17,7 @@ from tensorlab.ops.arrays.elementwise import astype
 from tensorlab.ops.arrays.joining import stack, unstack
 from tensorlab.ops.arrays.overflow import exactly, p_norm
 from tensorlab.ops.arrays.statistics import statistic
+from tensorlab.ops.arrays.summed import summed
 from tensorlab.ops.arrays.views import moveaxis, part, permute_dims, reshape, squeeze
 from tensorlab.ops.linalg.matmul import matmul
 
@@ -99,6 +100,8 @@ def vecdot(a: Tensor, b: Tensor, *, axis: int = -1) -> Tensor:
     """The dot product along `axis`; the other axes broadcast."""
     a, b = _vectors("vecdot", a, b, axis)
     dtype = dtypes.promote(a.dtype, b.dtype)
+    if dtype in dtypes.FLOATS:
+        return summed(_PRODUCT, dtype, a, b, axes=(max(a.ndim, b.ndim) - 1,))
 
     def total(stored: DType) -> Tensor:
         first = a if stored == dtype else astype(a, stored)

@@ -12,7 +12,7 @@ Channels come last: an image is [B, H, W, C]. A weight is [O, C / groups, kh, kw
     max_pool_of_planes: as max_pool, where x is a view of dense [B, C, H, W]
     max_pool_backward: dy, taps -> dx; Window
         Each dy is added where its tap points.
-    resample: x -> y; Resampling
+    resample, avg_pool: x -> y; Resampling
         x may also be a view of dense [B, C, H, W].
     group_norm: x [B, G, K, P], weight? [G * K], bias? [G * K] -> y; eps
         Layer norm of each [K, P], for images whose channels come first.
@@ -57,6 +57,9 @@ class Resampling(NamedTuple):
     - "corners": the same, round i * scale.
     - "area": the mean of the old pixels from floor(i * old / new) up to ceil((i + 1) * old / new).
 
+    `avg_pool` has the modes "windows", the mean of the pixels under each of `window`, and
+    "padded_windows", which counts the padding too, as zeros.
+
     If `transposed`, it is the adjoint, from the `new` size to the `old`.
     """
 
@@ -64,6 +67,7 @@ class Resampling(NamedTuple):
     old: Pair
     new: Pair
     scales: tuple[float, ...] = (1.0, 1.0)
+    window: Window | None = None
     transposed: bool = False
 
 

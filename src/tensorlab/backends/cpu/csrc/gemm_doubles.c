@@ -11,12 +11,27 @@ PLAN(DoubleGemm, {
 
 // B [depth, cols] as panels [depth, DOUBLE_COLS], with zeros past `cols`.
 static void pack_doubles(double *to, const double *b, i64 down, i64 across, i64 depth, i64 cols) {
-    for (i64 col = 0; col < cols; col += DOUBLE_COLS, b += DOUBLE_COLS * across)
-        for (i64 k = 0; k < depth; k++, to += DOUBLE_COLS)
-            if (across == 1 && col + DOUBLE_COLS <= cols)
-                memcpy(to, b + k * down, 8 * DOUBLE_COLS);
-            else
-                UNROLLED(j, DOUBLE_COLS) to[j] = col + j < cols ? b[k * down + j * across] : 0;
+    const i64 whole = across == 1 ? cols / DOUBLE_COLS * DOUBLE_COLS : 0;
+    for (i64 k = 0; k < depth; k++)
+        for (i64 col = 0; col < whole; col += DOUBLE_COLS) {
+            __builtin_prefetch(b + (k + 4) * down + col);
+            memcpy(to + col * depth + k * DOUBLE_COLS, b + k * down + col, 8 * DOUBLE_COLS);
+        }
+    for (i64 col = whole; col < cols; col += DOUBLE_COLS)
+        for (i64 k = 0; k < depth; k++)
+            UNROLLED(j, DOUBLE_COLS)
+                to[col * depth + k * DOUBLE_COLS + j] =
+                    col + j < cols ? b[k * down + (col + j) * across] : 0;
+}
+
+// A [rows, depth] as [depth, TILE_ROWS], with zeros past `rows`.
+static void pack_double_strip(double *to, const double *a, i64 down, i64 across, i64 rows,
+                              i64 depth) {
+    for (i64 k = 0; k < depth; k++, to += TILE_ROWS, a += across)
+        if (down == 1 && rows == TILE_ROWS)
+            memcpy(to, a, 8 * TILE_ROWS), __builtin_prefetch(a + 2 * TILE_ROWS, 0, 2);
+        else
+            UNROLLED(r, TILE_ROWS) to[r] = r < rows ? a[r * down] : 0;
 }
 
 // C = A B, or C += A B if it `adds`, for TILE_ROWS rows of A and a panel. Only `rows` x `cols` of
@@ -63,9 +78,7 @@ static void double_gemm_task(const Call *call, i64 task, const Worker *worker) {
             const i64 rows = smaller(TILE_ROWS, p->m - row);
             const double *from = a + row * as[2] + start * as[3];
             const int in_place = as[3] == 1 && rows == TILE_ROWS;
-            for (i64 k = 0; !in_place && k < depth; k++)
-                UNROLLED(r, TILE_ROWS)
-                    strip[k * TILE_ROWS + r] = r < rows ? from[r * as[2] + k * as[3]] : 0;
+            if (!in_place) pack_double_strip(strip, from, as[2], as[3], rows, depth);
             for (i64 col = 0; col < cols; col += DOUBLE_COLS)
                 tile_of_doubles(c + row * p->n + col, p->n, in_place ? from : strip,
                                 in_place ? as[2] : 1, in_place ? 1 : TILE_ROWS,

@@ -12,6 +12,7 @@
 #include "reduce.c"
 #include "reduce_wide.c"
 #include "statistics.c"
+#include "summed.c"
 #include "indexing.c"
 #include "nonzero.c"
 #include "scan.c"
@@ -54,6 +55,7 @@ static const KernelEntry entries[] = {
     ENTRY(wide_reduce, Reduce),
     ENTRY(arg_reduce, Reduce),
     ENTRY(statistic, Statistic),
+    ENTRY(summed, Summed),
     ENTRY(gather, Indexing),
     ENTRY(scatter, Indexing),
     ENTRY(scatter_add, Indexing),
@@ -105,6 +107,7 @@ static const StructEntry structs[] = {
     STRUCT(Elementwise),
     STRUCT(Reduce),
     STRUCT(Statistic),
+    STRUCT(Summed),
     STRUCT(Indexing),
     STRUCT(Nonzero),
     STRUCT(Scan),

@@ -181,12 +181,10 @@ static void reduce_columns(i64 kind, Grid x, i64 rows, i64 cols, double *totals)
     }
 }
 
-static void store_reduced(const Call *call, i64 position, double *totals, i64 count) {
-    const Reduce *r = call->plan;
+static void store_reduced(const Reduce *r, char *out, i64 position, double *totals, i64 count) {
     for (i64 i = 0; i < (r->kind == REDUCE_MIN ? count : 0); i++) totals[i] = -totals[i];
     for (i64 i = 0; i < (r->averages ? count : 0); i++) totals[i] /= r->length;
-    narrow_run(call->data[1] + position * width_of(r->out_dtype), r->out_dtype,
-               (const Wide *)totals, count);
+    narrow_run(out + position * width_of(r->out_dtype), r->out_dtype, (const Wide *)totals, count);
 }
 
 // An item's elements, which are moved to the workspace if its columns are short lines.
@@ -206,23 +204,26 @@ static void reduce_task(const Call *call, i64 task, const Worker *worker) {
         else
             reduce_lines(r->kind, flipped(item.x), item.cols, item.rows, totals);
         if (r->pieces == 1)
-            store_reduced(call, item.position, totals, item.cols);
+            store_reduced(r, call->data[1], item.position, totals, item.cols);
         else
             memcpy(item.share, totals, 8 * item.cols);
     }
 }
 
-static int reduce(Call *call) {
-    const Reduce *r = call->plan;
-    parallel_for(call, parts_of(r->items, r->task_items) * r->pieces, reduce_task);
-    if (r->pieces == 1) return 0;
-    double *totals = (double *)call->data[2];
+// Joins the pieces' totals, and stores them.
+static void store_pieces(const Reduce *r, char *out, double *totals) {
     const i64 results = r->outer * r->inner;
     for (i64 piece = 1; piece < r->pieces; piece++)
         for (i64 i = 0; i < results; i++)
             totals[i] = combine(r->kind, totals[i], totals[piece * results + i]);
     for (i64 i = 0; i < results; i += REDUCE_COLS)
-        store_reduced(call, i, totals + i, smaller(REDUCE_COLS, results - i));
+        store_reduced(r, out, i, totals + i, smaller(REDUCE_COLS, results - i));
+}
+
+static int reduce(Call *call) {
+    const Reduce *r = call->plan;
+    parallel_for(call, parts_of(r->items, r->task_items) * r->pieces, reduce_task);
+    if (r->pieces > 1) store_pieces(r, call->data[1], (double *)call->data[2]);
     return 0;
 }
 

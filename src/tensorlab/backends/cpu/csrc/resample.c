@@ -52,7 +52,16 @@ static const float *pixels_as_floats(const char *x, i64 dtype, i64 channels, i64
     const Grid all = {(char *)x, dtype, channel_stride == 1 ? channels : 1, channel_stride};
     const Grid pixels = grid_from(all, first, 0);
     if (dtype == F32 && channel_stride == 1 && channels % LANES == 0) return (float *)pixels.at;
-    copy_block((Grid){(char *)room, F32, channels, 1}, pixels, count, channels);
+    const Grid to = {(char *)room, F32, channels, 1};
+    // Planes go 16 at a time, which fill whole cache lines, while the next 16 are on their way.
+    const i64 most = channel_stride == 1 ? channels : 16;
+    for (i64 c = 0, some; c < channels; c += some) {
+        some = channels - c < 2 * most ? channels - c : most;
+        for (i64 k = c + some; k < smaller(c + some + most, channels); k++)
+            for (i64 byte = 0; byte < smaller(count * width_of(dtype), 1024); byte += 64)
+                __builtin_prefetch(grid_from(pixels, 0, k).at + byte, 0, 2);
+        copy_block(grid_from(to, 0, c), grid_from(pixels, 0, c), count, some);
+    }
     store(room + count * channels, splat(0));
     return room;
 }

@@ -137,9 +137,16 @@ INLINE void sum_powers_of(Floats x, int by_columns, const int keeps, Floats y, S
     } else {
         reduce_lines(REDUCE_MAX, floats_grid(x), x.lines, x.length, s->centre);
     }
+    // This pass does the arithmetic, so it also asks for the memory that later passes would wait
+    // for.
+    const i64 next_item = x.pitch == x.length ? x.lines * x.length : x.length;
     for (i64 line = 0; line < x.lines; line++) {
         const float *from = x.at + line * x.pitch;
         float *to = y.at + line * y.pitch;
+        for (i64 i = 0; x.length <= REDUCE_COLS && i < x.length; i += 16) {
+            __builtin_prefetch(from + next_item + i, 0, 2);
+            __builtin_prefetch(to + y.pitch + i, 1);
+        }
         if (by_columns) {
             if (line % REDUCE_RUN == 0)
                 EACH_VECTOR(i, x.length) store(run + i, splat(0));
@@ -242,7 +249,7 @@ static void summarize(i64 kind, const Floats *x, int by_columns, const Floats *y
     else if (kind == RESCALE_SOFTMAX)
         sum_powers_of(*x, by_columns, 1, *y, s);
     else
-        sum_powers_of(*x, by_columns, 0, *x, s);
+        sum_powers_of(*x, by_columns, 0, y ? *y : *x, s);
 }
 
 // Rescales each column of x [rows, cols], with vectors along its rows if `by_columns`.

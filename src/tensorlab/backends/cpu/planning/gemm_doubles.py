@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorlab.backends.cpu.native import PLANNERS, Target, parts_of, round_up
+from tensorlab.backends.cpu.planning.gemm import block_counts
 from tensorlab.backends.cpu.structs import fill
 from tensorlab.core import dtypes
 from tensorlab.runtime.contract.kernels import Kernel, Product, Request
@@ -23,15 +24,24 @@ def _doubles(target: Target, request: Request) -> Kernel | None:
         return None
     depth = parts_of(p.k, parts_of(p.k, _DEPTH))
     threads = max(min(target.threads, work // _TASK_WORK), 1)
-    # Each block packs its own columns of B, so a product is cut into bands of rows last.
-    across = parts_of(p.n * depth, target.packed_words // 2)
-    wanted = parts_of(threads * (1 if work < threads * _TASK_WORK * 64 else 4), items)
-    across = max(across, min(wanted, p.n // 64))
-    cols = round_up(parts_of(p.n, across), target.isa.lanes)
-    across = parts_of(p.n, cols)
-    down = parts_of(wanted, across)
-    while items * across * down % threads and items * across * down < 8 * threads:
-        down += 1
+
+    def cost(block: tuple[int, int]) -> float:
+        """For each step of the depth: the products, packing B, and reading or packing A."""
+        rows, cols = block
+        tasks = items * parts_of(p.m, rows) * parts_of(p.n, cols)
+        each = rows * cols + 12 * cols + (4 if p.a_strides[3] == 1 else 16) * rows + 2000 / depth
+        return each * (parts_of(tasks, threads) + 0.2 * (threads > 1))  # threads run unevenly
+
+    lanes, tall = target.isa.lanes, target.isa.tile_rows
+    fewest = parts_of(p.n * depth, target.packed_words // 2)
+    rows, cols = min(
+        (
+            (round_up(parts_of(p.m, down), tall), round_up(parts_of(p.n, across), lanes))
+            for across in block_counts(fewest, parts_of(p.n, lanes))
+            for down in block_counts(1, parts_of(p.m, tall))
+        ),
+        key=cost,
+    )
     plan = fill(
         "DoubleGemm",
         batch=p.batch,
@@ -40,7 +50,7 @@ def _doubles(target: Target, request: Request) -> Kernel | None:
         k=p.k,
         a_stride=p.a_strides,
         b_stride=p.b_strides,
-        block_m=round_up(parts_of(p.m, down), target.isa.tile_rows),
+        block_m=rows,
         block_n=cols,
         block_k=depth,
     )

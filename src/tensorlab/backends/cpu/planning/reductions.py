@@ -1,4 +1,4 @@
-"""Plans the reductions of reduce.c and reduce_wide.c, and the statistics of statistics.c."""
+"""Plans the reductions of reduce.c, reduce_wide.c, statistics.c and summed.c."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tensorlab.backends.cpu.native import (
     ALL_CODES,
+    FLOAT_CODES,
     PLANNERS,
     WORKSPACE_BYTES,
     Target,
@@ -15,16 +16,18 @@ from tensorlab.backends.cpu.native import (
     parts_of,
     round_up,
 )
+from tensorlab.backends.cpu.planning.elementwise import Operand, assemble
 from tensorlab.backends.cpu.structs import Struct, fill
 from tensorlab.core import dtypes
 from tensorlab.core.dtypes import DType
-from tensorlab.core.layout import Layout, Shape, dense, reshaped
+from tensorlab.core.layout import Layout, Shape, broadcast, broadcast_shapes, dense, reshaped
 from tensorlab.runtime.contract.kernels import Kernel, Request
 
 # As in reduce.c and statistics.c.
 _KINDS = {"sum": 0, "max": 1, "min": 2, "prod": 3}
 _STATISTICS = ("var", "std", "norm", "logsumexp", "normalize", "softmax", "log_softmax")
 _COLS = 1024
+_SUMMED_TILE, _SUMMED_COLS = 4096, 512  # SUMMED_TILE, and a block of the interpreter
 
 _SHORT_LINE = 16  # below this, gathering a vector from many lines costs less than adding across one
 _ITEM_ELEMENTS = 8192  # of lines at a time, so that a second pass over them finds them in the cache
@@ -126,6 +129,31 @@ def _checked_sum(target: Target, request: Request) -> Kernel | None:
     if x is None or x.shape[1] >= 2**31:  # fewer terms of 32 bits cannot wrap the kernel's 64
         return None
     return _reduction(target, request, request.op, "sum", x)
+
+
+@PLANNERS.register("summed")
+def _summed(target: Target, request: Request) -> Kernel | None:
+    (out,), (program, axes, _, dtype, averages) = request.outputs, request.attrs
+    shape = broadcast_shapes(program.name, [x.shape for x in request.inputs])
+    views = [_around(broadcast(x, shape), axes) for x in request.inputs]
+    walks = [_Walk.of(x) for x in views if x is not None]
+    if len(walks) < len(views) or dtype not in FLOAT_CODES or program.uses("index"):
+        return None
+    operands = [Operand(x.dtype, position, x.strides) for position, x in enumerate(walks)]
+    assembled = assemble(program, operands, [Operand(dtypes.float32, len(walks), ())])
+    if assembled is None:
+        return None
+    walk = max(walks, key=lambda x: sum(map(bool, x.strides)))  # one that is not broadcast
+    _, length, inner = walk.shape
+    by_columns = inner > 1 and abs(walk.strides[2]) <= abs(walk.strides[1])
+    if length < _SHORT_LINE and inner > 64 and not by_columns:  # `reduce` puts those in its lanes
+        return None
+    tasks = target.tasks_for(math.prod(shape) * (1 + len(program.steps) // 4))
+    cols = _SUMMED_COLS if by_columns else min(max(_SUMMED_TILE // length, 1), _COLS)
+    pieces = max(min(tasks // walk.items(cols), length // 64), 1)
+    sums = walk.plan(0, out, by_columns, cols, tasks, pieces, "mean" if averages else "sum")
+    plan = fill("Summed", reduce=sums, program=assembled)
+    return target.kernel("summed", request, plan, scratch=8 * pieces * out.size * (pieces > 1))
 
 
 @PLANNERS.register("statistic", "rescale")

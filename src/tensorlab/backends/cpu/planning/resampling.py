@@ -41,10 +41,23 @@ class _Shares(NamedTuple):
         return np.searchsorted(self.new, np.arange(len(self.divisors) + 1))
 
 
+def _runs(starts: Array, ends: Array, divisors: Array) -> _Shares:
+    """Each new pixel is the sum of a run of old ones, over its divisor."""
+    lengths = ends - starts
+    old = np.repeat(ends - lengths.cumsum(), lengths) + np.arange(lengths.sum())
+    new = np.repeat(np.arange(len(starts)), lengths)
+    return _Shares(new, old, np.ones(len(old)), divisors.astype(float))
+
+
 def _shares(how: Resampling, axis: int) -> _Shares:
     """Positions are in float32, as they are in the op's decomposition."""
     size, count, scale = how.old[axis], how.new[axis], np.float32(how.scales[axis])
     new, ones = np.arange(count), np.ones(count)
+    if how.window is not None:
+        _, _, kernel, stride, padding, _ = (field[axis] for field in how.window)
+        starts, border = new * stride - padding, padding * (how.mode == "padded_windows")
+        counts = np.minimum(starts + kernel, size + border) - np.maximum(starts, -border)
+        return _runs(np.maximum(starts, 0), np.minimum(starts + kernel, size), counts)
     if count == size:
         return _Shares(new, new, ones, ones)
     if how.mode == "nearest":
@@ -52,10 +65,8 @@ def _shares(how: Resampling, axis: int) -> _Shares:
             new, np.minimum((new.astype(np.float32) * scale).astype(int), size - 1), ones, ones
         )
     if how.mode == "area":
-        starts = new * size // count
-        lengths = -(-(new + 1) * size // count) - starts
-        old = np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
-        return _Shares(np.repeat(new, lengths), old, np.ones(len(old)), lengths.astype(float))
+        starts, ends = new * size // count, -(-(new + 1) * size // count)
+        return _runs(starts, ends, ends - starts)
     half = np.float32(0.5 * (how.mode != "corners"))
     position = np.maximum((new.astype(np.float32) + half) * scale - half, 0)
     low = np.minimum(position.astype(int), size - 1)
@@ -71,11 +82,13 @@ def _words(*columns: Array) -> list[int]:
     return words
 
 
-@PLANNERS.register("resample")
+@PLANNERS.register("resample", "avg_pool")
 def _resample(target: Target, request: Request) -> Kernel | None:
     (x,), (y,), how = request.inputs, request.outputs, request.attrs
     (batch, height, width, channels), new = x.shape, y.shape[1:3]
     if x.dtype not in FLOAT_CODES or max(*how.old, *how.new) > _MOST_PIXELS:
+        return None
+    if how.window and max(how.window.kernel) * max(how.new) > 4 * _MOST_PIXELS:
         return None
     axes = [_shares(how, axis) for axis in (0, 1)]
     if how.transposed:
