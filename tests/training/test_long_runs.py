@@ -174,8 +174,8 @@ def test_metrics_that_another_program_wrote_are_kept(capsys, run, tmp_path, thei
     path = tmp_path / "out" / "metrics.jsonl"
     path.parent.mkdir()
     path.write_text(theirs)
-    assert "did not write" in run_cli(capsys, "train", *run, "--steps=1", "--out", path.parent)[0]
-    assert path.read_text() == theirs
+    message, *_ = run_cli(capsys, "train", *run, "--steps=1", "--out", path.parent)
+    assert path.read_text() == theirs and "did not write" in message
 
     path.unlink()
     train_json(capsys, *run, "--steps=1", "--out", path.parent)

@@ -170,8 +170,10 @@ def test_an_optimizer_that_is_made_inside_starts_afresh():
     def fit(target):
         w = tl.nn.Parameter(tl.zeros((1,)))
         optimizer = tl.optim.Adam([w], lr=0.1)
-        (w * target).sum().backward()
-        optimizer.step()
+        for _ in range(3):
+            optimizer.zero_grad()
+            ((w - target) ** 2).sum().backward()
+            optimizer.step()
         return w.detach()
 
     compiled, targets = tl.compile(fit), [tl.full((1,), n) for n in (1.0, 1.0, -1.0, 1.0)]
