@@ -22,7 +22,7 @@ from tensorlab.engine.autograd import record_all, tracking
 from tensorlab.engine.dispatch import Operands
 from tensorlab.engine.live_numbers import LiveNumber
 from tensorlab.engine.memory_order import OrderKeeping
-from tensorlab.engine.replays import replay_or_call, unrecorded
+from tensorlab.engine.replays import new_elementwise, replay_or_call
 from tensorlab.engine.tensor import Tensor, check_tensor, empty
 from tensorlab.runtime.contract.kernels import Request
 from tensorlab.runtime.work import Work, program_flops, streamed
@@ -167,7 +167,7 @@ class Formula:
 
     @profiled_as(Role.FORMULA)
     def __call__(self, *args: Any) -> Tensor:
-        result: Tensor = replay_or_call(unrecorded, self._direct, args, None)
+        result: Tensor = replay_or_call(new_elementwise, self._direct, args, None)
         return result
 
     def _called(self, *args: Any) -> Tensor:

@@ -24,7 +24,8 @@ from tensorlab.runtime.observers import observing
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _MAX_CALLS = 4096
-#: The calls that come before a recording, which costs about as much as replays would save them.
+#: A call is recorded once replays would have saved what recording costs: this many times the
+#: Python of one elementwise op.
 PATIENCE = 16
 
 
@@ -37,7 +38,7 @@ def replayed(function: _F) -> _F:
 
     @functools.wraps(function)
     def wrapper(*args: Any, **named: Any) -> Any:
-        return replay_or_call(unrecorded, function, args, named)
+        return replay_or_call(_new_op, function, args, named)
 
     return cast(_F, wrapper)
 
@@ -54,7 +55,8 @@ def replay_or_call(
     return function(*args, **named) if named else function(*args)
 
 
-def unrecorded(
+def _unrecorded(
+    saving: int,
     key: tuple[Any, ...],
     operands: tuple[Tensor, ...],
     function: Callable[..., Any],
@@ -65,8 +67,8 @@ def unrecorded(
     runtime = operands[0]._buffer.runtime
     if len(runtime.sightings) >= _MAX_CALLS:
         runtime.sightings.clear()
-    runtime.sightings[key] = count = runtime.sightings.get(key, 0) + 1
-    if count <= PATIENCE:
+    runtime.sightings[key] = saved = runtime.sightings.get(key, 0) + saving
+    if saved <= PATIENCE:
         return function(*args, **named) if named else function(*args)
 
     buffers, sources = [x._buffer for x in operands], [x._source for x in operands]
@@ -82,6 +84,11 @@ def unrecorded(
         runtime.replays.clear()
     runtime.replays[key] = _recording(recorder, operands, result, first_node) if is_plain else None
     return result
+
+
+new_elementwise = functools.partial(_unrecorded, 1)
+_new_op = functools.partial(_unrecorded, 4)
+_new_rule = functools.partial(_unrecorded, PATIENCE)  # its op has come back often enough
 
 
 def _recording(
@@ -205,4 +212,4 @@ class _Graph:
 
 def _replayed_rule(rule: Rule) -> Rule:
     """Every replay shares the rule, so its own calls repeat too."""
-    return lambda *args: replay_or_call(unrecorded, rule, args, None)
+    return lambda *args: replay_or_call(_new_rule, rule, args, None)

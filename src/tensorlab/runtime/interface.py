@@ -77,7 +77,7 @@ class Runtime:
         self.issued = _Issued()
         self.plans: dict[Any, Any] = {}  # the engine's cache of checks and kernels
         self.replays: dict[Any, Any] = {}  # its recordings of whole calls; see `engine.replays`
-        self.sightings: dict[Any, int] = {}  # how often it has seen the calls that have none
+        self.sightings: dict[Any, int] = {}  # what replays would have saved the other calls
         self.proven = False  # whether the registry has run its first kernel
         self.mixes = False  # see `common_backend`
         self.failure: str | None = None
