@@ -26,8 +26,9 @@ def pytest_collection_modifyitems(config, items):
                 item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
 
 
-def pytest_collection_finish():
-    """Otherwise each collection of garbage would walk all the tests and all that they import."""
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Otherwise each collection of garbage would walk all that earlier tests have imported."""
     gc.collect()
     gc.freeze()
 

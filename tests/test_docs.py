@@ -1,10 +1,11 @@
 """The docs' examples run, their links lead somewhere, and the site has every public name."""
 
+import importlib.util
 import re
 import shutil
 
 import pytest
-from support import ROOT, require_module, run_python
+from support import ROOT, require, require_module, run_python
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(?P<skip><!-- not run -->\n)?```python\n(?P<code>.*?)^```$", re.M | re.S)
@@ -34,7 +35,9 @@ def test_script_keeps_line_numbers_and_leaves_out_marked_blocks():
 def test_examples_run(page, tmp_path):
     # In a process of its own, since an example may set the default backend or register one.
     path = tmp_path / f"{page.stem}_examples.py"
-    path.write_text(script(page.read_text("utf-8")), "utf-8")
+    path.write_text(program := script(page.read_text("utf-8")), "utf-8")
+    if "import torch" in program:
+        require(importlib.util.find_spec("torch"), "torch is not installed")
     result = run_python(path, cwd=tmp_path)
     assert result.returncode == 0, result.stderr
 

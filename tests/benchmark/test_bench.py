@@ -75,6 +75,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_contender_that_is_wrong_absent_or_broken_is_reported_and_not_timed(monkeypatch):
     names = {"__name__": "faulty"}
     exec(FAULTY, names)

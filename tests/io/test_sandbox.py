@@ -226,6 +226,7 @@ except OSError as error:
 """
 
 
+@pytest.mark.slow
 def test_a_large_save_loads_again_and_takes_no_room(tree):
     result, changed = run(tree, LARGE_SAVES, *DRY)
     assert (result.returncode, changed) == (0, set()), result.stderr

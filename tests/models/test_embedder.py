@@ -71,6 +71,7 @@ def test_refusals(folder, tmp_path):
 
 @pytest.mark.parametrize("with_peer", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_lowercasing_spares_the_special_tokens(tmp_path, with_peer):
+    require_module("tokenizers")
     folder = write_small(tmp_path, "bert", "none")
     write_settings(folder, {"pooling_mode_mean_tokens": True}, do_lower_case=True)
     (folder / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\na\nb")

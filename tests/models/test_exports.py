@@ -87,6 +87,7 @@ def test_files_of_another_model_do_not_change_the_export(tmp_path):
 
 
 def test_new_labels_leave_the_settings_of_the_old_task_behind(tmp_path):
+    require_module("tokenizers")
     base, out = write_encoder(tmp_path / "base", "classification"), tmp_path / "out"
     old = {"problem_type": "regression", "sbert_ce_default_activation_function": "x"}
     change(base / "config.json", **old, stray=1)

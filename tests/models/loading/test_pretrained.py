@@ -148,6 +148,7 @@ def test_files_that_are_missing_or_cut(tmp_path, state):
         tl.from_pretrained(tmp_path / "absent")
 
 
+@pytest.mark.slow  # huggingface-hub tries again for over 20 s
 def test_no_network(tmp_path):
     require_module("huggingface_hub")
     with socket.socket() as closed:  # bound but not listening, so every connection is refused
