@@ -4,7 +4,12 @@
 #define INLINE static inline __attribute__((always_inline))
 #define OUT_OF_LINE static __attribute__((noinline))
 #define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#if defined(__clang__)  // given a count, it unrolls before inlining, when no length is known yet
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define UNROLLED(i, count) UNROLL for (int i = 0; (i) < (count); i++)
 #define ROLLED _Pragma("GCC unroll 1")
 #define CONVERT(x, type) __builtin_convertvector(x, type)
