@@ -71,6 +71,26 @@ def test_attention_gradients_do_not_depend_on_how_threads_share_a_head(tools):
     assert np.array_equal(shared, gradients(7))
 
 
+@pytest.mark.parametrize("holes", [0, 1, 400])
+def test_a_mask_whose_rows_are_ranges_hides_what_it_says(tools, holes):
+    random = np.random.default_rng(0)
+    q, k, v = (random.standard_normal((2, n, 2, 8)) for n in (270, 150, 150))
+    starts, lengths = (random.integers(0, 140, (2, 1, 270, 1)) for _ in range(2))
+    lengths[:, :, ::9] = 0
+    keep = (starts <= np.arange(150)) & (np.arange(150) < np.minimum(starts + lengths, 149))
+    keep.flat[random.choice(np.flatnonzero(keep), holes)] = False
+    k[:, -1] = v[:, -1] = np.nan  # which no query sees
+
+    def results(backend):
+        inputs = [tl.tensor(x, device=backend, requires_grad=True) for x in (q, k, v)]
+        y = tl.attention(*inputs, keep=tl.tensor(keep, device=backend))
+        (y**2).sum().backward()
+        return [x.numpy() for x in (y, *(x.grad for x in inputs))]
+
+    for found, expected in zip(results(tools.backend.CpuBackend()), results("numpy"), strict=True):
+        np.testing.assert_allclose(found, expected, atol=5e-5, equal_nan=False)
+
+
 def test_a_training_step_runs_no_numpy_kernel(tools):
     class Strict(tools.backend.CpuBackend):
         def plan(self, request):

@@ -29,21 +29,21 @@ static void find_means(const Call *call, i64 batch, i64 head, i64 rows, Backward
 }
 
 // sums [keys, padded width] += weights [keys, queries] times rows [queries, padded width].
-static void add_to_keys(float *sums, const float *weights, const float *rows, const Pair *pair,
-                        i64 padded) {
+OUT_OF_LINE void add_to_keys(float *sums, const float *weights, const float *rows, const Pair *pair,
+                             i64 padded) {
     for (i64 d = 0; d < padded; d += TILE_COLS)
-        run_tiles((Tile){.depth = pair->queries,
-                         .cols = smaller(TILE_COLS, padded - d),
-                         .a = weights,
-                         .a_row = TILE_COLS,
-                         .a_step = 1,
-                         .b = rows + d,
-                         .b_step = padded,
-                         .c = sums + d,
-                         .c_row = padded,
-                         .add = sums + d,
-                         .add_row = padded},
-                  pair->keys, 0);
+        run_tiles_here((Tile){.depth = pair->queries,
+                              .cols = smaller(TILE_COLS, padded - d),
+                              .a = weights,
+                              .a_row = TILE_COLS,
+                              .a_step = 1,
+                              .b = rows + d,
+                              .b_step = padded,
+                              .c = sums + d,
+                              .c_row = padded,
+                              .add = sums + d,
+                              .add_row = padded},
+                       pair->keys);
 }
 
 // Turns scores into weights, and the weights' gradients into the scores'.

@@ -24,6 +24,7 @@ PLAN(Attention, {
 // Queries of one head, each with the keys [start, end) that it may see.
 typedef struct {
     i64 batch, head, count;
+    int has_holes;  // `keep` may hide keys inside those ranges
     int32_t row[GROUP], start[GROUP], end[GROUP];
 } Group;
 
@@ -53,6 +54,21 @@ INLINE void clip_keys(const Call *call, i64 batch, i64 row, i64 *start, i64 *end
     const int32_t *span =
         (int32_t *)call->data[AT_SPANS] + batch * p->span_stride[0] + row * p->span_stride[1];
     *start = larger(*start, span[0]), *end = smaller(*end, span[p->span_stride[2]]);
+}
+
+// Narrows [start, end) to the first and the last key that `keep` lets query `row` see, and returns
+// whether it may hide any between them. Causal, padding and window masks hide none.
+static int clip_to_kept(const Call *call, const Group *g, i64 row, i64 *start, i64 *end) {
+    const i64 *s = ((const Attention *)call->plan)->keep_stride, step = sizeof(vf);
+    if (s[3] != 1) return 1;
+    const char *keep = call->data[AT_KEEP] + g->batch * s[0] + g->head * s[1] + row * s[2];
+    i64 first = *start, stop = *end;
+    while (first + step <= stop && !lane_bits((vi)load(keep + first) != 0)) first += step;
+    while (first + step <= stop && !lane_bits((vi)load(keep + stop - step) != 0)) stop -= step;
+    while (first < stop && !keep[first]) first++;
+    while (first < stop && !keep[stop - 1]) stop--;
+    *start = first, *end = stop;
+    return first < stop && memchr(keep + first, 0, stop - first);
 }
 
 typedef void Visit(const Call *call, const Group *group, void *state);
@@ -88,6 +104,9 @@ static void each_group(const Call *call, i64 batch, i64 head, i64 first, i64 end
             if (!(seen[row - first] >> number % 64 & 1)) continue;
             i64 start = key, stop = smaller(key + chunk, p->keys), i = group.count++;
             clip_keys(call, batch, row, &start, &stop);
+            if (i == 0) group.has_holes = 0;
+            if (call->data[AT_KEEP])
+                group.has_holes |= clip_to_kept(call, &group, row, &start, &stop);
             group.row[i] = (int32_t)row;
             group.start[i] = (int32_t)start;
             group.end[i] = (int32_t)larger(stop, 0);
@@ -114,6 +133,7 @@ static Reach reach_of(const Group *g, i64 first, i64 count) {
 
 // The rows of a head lie too far apart for the hardware to see the next one coming.
 #define ROWS_AHEAD 8
+#define RESULTS_AHEAD 64  // rows of results that are fetched during each tile of keys
 
 INLINE void fetch_line(Line line) {
     for (i64 byte = 0; byte < line.count * width_of(line.dtype); byte += 64)
@@ -190,7 +210,7 @@ static int fit_pair(const Call *call, Pair *pair, Reach reach, i64 key, i64 end)
     if (pair->keys <= 0) return 0;
     while (pair->ragged && pair->lanes > LANES && all_end_by(g->end + pair->first, pair->key))
         pair->first += LANES, pair->queries -= LANES, pair->lanes -= LANES;
-    if (!call->data[AT_KEEP]) return 1;
+    if (!g->has_holes) return 1;
     const i64 *s = p->keep_stride;
     for (i64 i = pair->first; i < pair->first + pair->queries; i++) {
         const char *keep =
@@ -203,19 +223,19 @@ static int fit_pair(const Call *call, Pair *pair, Reach reach, i64 key, i64 end)
 }
 
 // out [keys, lanes] = rows [keys, width] times a panel [width, lanes].
-INLINE void times_panel(float *out, const float *rows, const float *panel, const Pair *pair,
-                        i64 width, Ahead *ahead) {
-    run_tiles((Tile){.depth = width,
-                     .cols = pair->lanes,
-                     .a = rows,
-                     .a_row = round_up(width, LANES),
-                     .a_step = 1,
-                     .b = panel,
-                     .b_step = TILE_COLS,
-                     .c = out,
-                     .c_row = TILE_COLS,
-                     .ahead = ahead},
-              pair->keys, 0);
+OUT_OF_LINE void times_panel(float *out, const float *rows, const float *panel, const Pair *pair,
+                             i64 width, Ahead *ahead) {
+    run_tiles_here((Tile){.depth = width,
+                          .cols = pair->lanes,
+                          .a = rows,
+                          .a_row = round_up(width, LANES),
+                          .a_step = 1,
+                          .b = panel,
+                          .b_step = TILE_COLS,
+                          .c = out,
+                          .c_row = TILE_COLS,
+                          .ahead = ahead},
+                   pair->keys);
 }
 
 // Adds the bias, and sets the scores that a query may not see to -inf.
@@ -229,7 +249,7 @@ static void mask_scores(const Call *call, const Pair *pair, float *scores) {
         for (i64 j = 0; j < pair->keys; j++)
             scores[j * TILE_COLS + i] += bias[(pair->key + j) * s[3]];
     }
-    for (i64 i = 0; call->data[AT_KEEP] && i < pair->queries; i++) {
+    for (i64 i = 0; g->has_holes && i < pair->queries; i++) {
         const i64 *s = p->keep_stride;
         const char *keep =
             call->data[AT_KEEP] + g->batch * s[0] + g->head * s[1] + g->row[pair->first + i] * s[2];
@@ -251,23 +271,23 @@ static void mask_scores(const Call *call, const Pair *pair, float *scores) {
 
 // sums [width, lanes] = sums * scale + rows^T weights, for rows [keys, width]. If the rows hold NaN
 // or infinity, a weight of 0 has to drop its row outright.
-static void add_weighted_rows(float *sums, const float *scale, const float *rows, int finite,
-                              const float *weights, const Pair *pair, i64 width) {
+OUT_OF_LINE void add_weighted_rows(float *sums, const float *scale, const float *rows, int finite,
+                                   const float *weights, const Pair *pair, i64 width) {
     const i64 padded = round_up(width, LANES);
     if (finite)
-        return run_tiles((Tile){.depth = pair->keys,
-                                .cols = pair->lanes,
-                                .a = rows,
-                                .a_row = 1,
-                                .a_step = padded,
-                                .b = weights,
-                                .b_step = TILE_COLS,
-                                .c = sums,
-                                .c_row = TILE_COLS,
-                                .add = sums,
-                                .add_row = TILE_COLS,
-                                .scale = scale},
-                         width, 0);
+        return run_tiles_here((Tile){.depth = pair->keys,
+                                     .cols = pair->lanes,
+                                     .a = rows,
+                                     .a_row = 1,
+                                     .a_step = padded,
+                                     .b = weights,
+                                     .b_step = TILE_COLS,
+                                     .c = sums,
+                                     .c_row = TILE_COLS,
+                                     .add = sums,
+                                     .add_row = TILE_COLS,
+                                     .scale = scale},
+                              width);
     for (i64 d = 0; d < width; d++)
         EACH_VECTOR(i, pair->lanes) {
             vf sum = load(sums + d * TILE_COLS + i) * (scale ? load(scale + i) : splat(1));
@@ -319,8 +339,8 @@ INLINE void each_pair(const Call *call, const Group *g, float *memory, const flo
         if (sums)
             want(&ahead, (Grid){(char *)(sums + end * padded), F32, sums_apart, 1}, 2,
                  next * padded);
-        const i64 due = (key - all.start) / KEY_TILE * TILE_COLS;
-        for (i64 i = due; i < smaller(due + TILE_COLS, g->count); i++)
+        const i64 due = (key - all.start) / KEY_TILE * RESULTS_AHEAD;
+        for (i64 i = due; i < smaller(due + RESULTS_AHEAD, g->count); i++)
             want(&ahead, grid_from(results, g->row[i], 0), 1, width);
         for (i64 first = 0; first < g->count; first += TILE_COLS) {
             Pair pair = pair_of(g, first);

@@ -33,7 +33,7 @@ typedef struct {
     const float *panels;  // [panel][tap][count][TILE_COLS]
     i64 panel_stride, sums_stride;
     const float *zeros;  // for each input channel of the pass, with DEPTHWISE or NARROW
-    float *sums;  // of the whole block, if there are several passes
+    float *sums;         // of the whole block, if there are several passes
     Grid grids[MAX_REGISTERS];
 } ConvPass;
 
@@ -132,20 +132,21 @@ static void depthwise_window(float *sums, const ConvPass *p, Place at) {
 
 #include "conv_narrow.c"
 
-// Without a `table`, the tile reads its own A.
-INLINE void run_conv_tile(const Tile *tile, const ConvPass *p, TapPixels *table, i64 col,
-                          i64 rows) {
-    table ? run_depthwise_tile(tile, &p->image, table, col, rows) : run_tile(tile, rows, 0);
+// The products of one strip with every panel. Without `windows`, the tile reads its own A.
+INLINE void run_conv_strip(const Tile *tile, const ConvPass *p, const Windows *windows, i64 rows) {
+    if (!windows) return run_strip(tile, p->panel_stride, rows, 0);
+    Tile panel = *tile;
+    for (i64 col = 0; col < tile->cols; col += TILE_COLS, move_across(&panel, 1, p->panel_stride)) {
+        panel.cols = smaller(TILE_COLS, tile->cols - col);
+        run_depthwise_tile(&panel, &p->image, windows, col, rows);
+    }
 }
 
-// The products of one strip with every panel.
 INLINE void run_panels(Tile *tile, const ConvPass *p, const float *panels, float *sums, i64 rows,
-                       int adds, TapPixels *table) {
-    for (i64 col = 0; col < p->cols; col += TILE_COLS, panels += p->panel_stride) {
-        tile->cols = round_up(smaller(TILE_COLS, p->cols - col), LANES);
-        tile->b = panels, tile->c = sums + col, tile->add = adds ? tile->c : NULL;
-        run_conv_tile(tile, p, table, col, rows);
-    }
+                       int adds, const Windows *windows) {
+    tile->cols = round_up(p->cols, LANES);
+    tile->b = panels, tile->c = sums, tile->add = adds ? sums : NULL;
+    run_conv_strip(tile, p, windows, rows);
 }
 
 // Whether the tiles can finish their sums in registers, and store them where they belong.
@@ -157,18 +158,15 @@ INLINE int tiles_finish(const ConvPass *p) {
 }
 
 INLINE void run_finishing_panels(Tile *tile, const ConvPass *p, i64 pixel, i64 rows,
-                                 TapPixels *table) {
+                                 const Windows *windows) {
     const Conv *c = p->call->plan;
     const i64 channels = tile->c_row = tile->add_row = c->groups * c->out_channels;
-    tile->relu = c->relu, tile->b = p->panels;
-    for (i64 col = 0; col < p->cols; col += TILE_COLS, tile->b += p->panel_stride) {
-        tile->cols = smaller(TILE_COLS, p->cols - col);
-        tile->gain = extra_at(p, c->scale, col);
-        tile->bias = extra_at(p, larger(c->bias, c->shift), col);
-        tile->add = extra_at(p, c->addend, pixel * channels + col);
-        tile->c = (float *)p->grids[c->epilogue.inputs].at + pixel * channels + col;
-        run_conv_tile(tile, p, table, col, rows);
-    }
+    tile->relu = c->relu, tile->b = p->panels, tile->cols = p->cols;
+    tile->gain = extra_at(p, c->scale, 0);
+    tile->bias = extra_at(p, larger(c->bias, c->shift), 0);
+    tile->add = extra_at(p, c->addend, pixel * channels);
+    tile->c = (float *)p->grids[c->epilogue.inputs].at + pixel * channels;
+    run_conv_strip(tile, p, windows, rows);
 }
 
 // Whether whole vectors can be loaded from all that the rows before `end` see.
@@ -200,21 +198,26 @@ static void conv_band(const void *pass, i64 band, const void *own) {
     const int is_direct = c->method == DEPTHWISE || c->method == NARROW;
     const int is_slow = c->method == DEPTHWISE && !band_is_plain(p, bottom);
     const int in_tiles = tiles_finish(p) && !is_slow;
-    TapPixels *table = is_direct ? (TapPixels *)w->patches : NULL;
+    const int may_slide = im->x.taps == 3 && im->x.stride == 1 && im->x.gap == 1;
+    Windows found = {(TapPixels *)w->patches}, *windows = is_direct ? &found : NULL;
     Place next = place_of(p->top + top, p->height, p->width);
     for (i64 row = top; row < bottom; row += TILE_ROWS) {
         const i64 rows = smaller(TILE_ROWS, bottom - row);
         float *sums = p->sums ? p->sums + row * stride : w->strip;
         Place places[TILE_ROWS];
+        const int in_one_row = rows == TILE_ROWS && next.x + TILE_ROWS <= p->width;
+        const int gathered = c->method == GATHERED && in_one_row &&
+                             gather_strip(w->patches, tile.a_row, im, next, p->count);
         for (i64 r = 0; r < rows; r++) {
             places[r] = next;
-            if (c->method == GATHERED)
+            if (c->method == GATHERED && !gathered)
                 gather_patch(w->patches + r * tile.a_row, im, &next, p->channel, p->count);
             else if (is_slow)
                 depthwise_window(sums + r * stride, p, next);
             advance(&next, 1, p->height, p->width);
         }
-        if (is_direct) find_pixels(table, p, places, rows, p->channel);
+        found.slide = may_slide && in_one_row;
+        if (is_direct) find_pixels(found.table, p, places, rows, p->channel);
         if (c->method == IN_PLACE) {
             tile.a_row = im->channels;
             tile.a = (const float *)im->source.all.at + (p->top + row) * tile.a_row + p->channel;
@@ -230,15 +233,16 @@ static void conv_band(const void *pass, i64 band, const void *own) {
                      TILE_ROWS, depth);
             else
                 want_pixels(&ahead, im, next, TILE_ROWS, 1, p->channel, p->count);
+            spread_fetches(&tile, parts_of(p->cols, TILE_COLS));
         }
         if (in_tiles) {
-            run_finishing_panels(&tile, p, p->top + row, rows, table);
+            run_finishing_panels(&tile, p, p->top + row, rows, windows);
             continue;
         }
         if (c->method == NARROW)
-            narrow_sums(sums, stride, p, table);
+            narrow_sums(sums, stride, p, found.table);
         else if (!is_slow)
-            run_panels(&tile, p, p->panels, sums, rows, !p->is_first, table);
+            run_panels(&tile, p, p->panels, sums, rows, !p->is_first, windows);
         for (i64 r = 0, run; p->is_last && r < rows; r += run)
             finish_sums(p, w, sums + r * stride, output_pixel(im, places[r]),
                         run = even_run(p, places[r], rows - r));

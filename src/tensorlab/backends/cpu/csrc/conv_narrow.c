@@ -3,6 +3,12 @@
 
 typedef const float *TapPixels[TILE_ROWS];  // what one tap meets in each window of a strip
 
+// The windows of a strip.
+typedef struct {
+    TapPixels *table;
+    int slide;  // they are three adjacent taps wide, and each is one pixel on from the last
+} Windows;
+
 // Points `table` at `channel` of the pixels that the windows see, and at zeros for the padding.
 static void find_pixels(TapPixels *table, const ConvPass *p, const Place *places, i64 rows,
                         i64 channel) {
@@ -36,7 +42,8 @@ static void find_pixels(TapPixels *table, const ConvPass *p, const Place *places
 INLINE void depthwise_tile(const Tile *t, TapPixels *table, i64 first_row, i64 col, const int rows,
                            const int vectors) {
     vf sum[TILE_ROWS][TILE_VECTORS];
-    UNROLLED(r, rows) UNROLLED(v, vectors) sum[r][v] = (vf){0};
+    UNROLLED(r, rows)
+        UNROLLED(v, vectors) sum[r][v] = (vf){0};
     const float *weights = t->b;
     for (TapPixels *end = table + t->depth; table < end; table++, weights += TILE_COLS)
         UNROLLED(v, vectors) {
@@ -44,6 +51,30 @@ INLINE void depthwise_tile(const Tile *t, TapPixels *table, i64 first_row, i64 c
             UNROLLED(r, rows) sum[r][v] += load((*table)[first_row + r] + col + v * LANES) * weight;
         }
     finish_tile(t, sum, rows, vectors);
+}
+
+// The same for a whole tile of windows that slide, where one load serves three taps.
+INLINE void sliding_tile(const Tile *t, TapPixels *table, i64 col) {
+    vf sum[TILE_ROWS][TILE_VECTORS];
+    UNROLLED(r, TILE_ROWS)
+        UNROLLED(v, TILE_VECTORS) sum[r][v] = (vf){0};
+    const float *weights = t->b;
+    for (TapPixels *end = table + t->depth; table < end; table += 3, weights += 3 * TILE_COLS)
+        UNROLLED(v, TILE_VECTORS) {
+            vf weight[3];
+            UNROLLED(tap, 3) weight[tap] = held(load(weights + tap * TILE_COLS + v * LANES));
+            UNROLLED(x, TILE_ROWS + 2) {
+                const float *at = x < TILE_ROWS ? table[0][x] : table[2][x - 2];
+                const vf pixel = held(load(at + col + v * LANES));
+                // The pixels are too many streams for the hardware to follow.
+                if (v * LANES % 16 == 0)
+                    __builtin_prefetch(at + col + v * LANES + larger(TILE_COLS, 32));
+                UNROLLED(tap, 3)
+                    if (x >= tap && x - tap < TILE_ROWS)
+                        sum[x - tap][v] = multiply_add(sum[x - tap][v], pixel, weight[tap], 0);
+            }
+        }
+    finish_tile(t, sum, TILE_ROWS, TILE_VECTORS);
 }
 
 INLINE void prefetch_tile_row(const float *at) {
@@ -59,11 +90,13 @@ INLINE void prefetch_next_strip(const Tile *t, const Image *im, TapPixels *table
     UNROLLED(r, TILE_ROWS) prefetch_tile_row(t->c + (TILE_ROWS + r) * t->c_row);
 }
 
-static void run_depthwise_tile(const Tile *t, const Image *im, TapPixels *table, i64 col,
+static void run_depthwise_tile(const Tile *t, const Image *im, const Windows *windows, i64 col,
                                i64 rows) {
+    TapPixels *table = windows->table;
     if (t->ahead) prefetch_next_strip(t, im, table, col);
     if (rows == TILE_ROWS && t->cols == TILE_COLS)
-        return depthwise_tile(t, table, 0, col, TILE_ROWS, TILE_VECTORS);
+        return windows->slide ? sliding_tile(t, table, col)
+                              : depthwise_tile(t, table, 0, col, TILE_ROWS, TILE_VECTORS);
     EACH_VECTOR(i, t->cols)
         for (i64 r = 0, now = rows == TILE_ROWS ? rows : 1; r < rows; r += now) {
             Tile part = *t;

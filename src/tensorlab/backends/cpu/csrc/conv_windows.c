@@ -168,6 +168,22 @@ static void gather_patch(float *to, const Image *im, const Place *p, i64 channel
         gather_as(to, im, element, y, x, count, 0);
 }
 
+// The same for TILE_ROWS windows along a row, to patches that are `apart`. Returns 0 unless they
+// take every channel of adjacent pixels and meet no edge, as most strips of a first layer do.
+INLINE int gather_strip(float *to, i64 apart, const Image *im, Place p, i64 count) {
+    const Taps y = taps_of(&im->y, p.y), x = taps_of(&im->x, p.x);
+    const int is_inside = y.end - y.begin == im->y.taps && x.begin == 0 &&
+                          taps_of(&im->x, p.x + TILE_ROWS - 1).end == im->x.taps;
+    if (!is_inside || im->x.gap * im->channels != count || !item_is_plain(im, p, y)) return 0;
+    const float *from =
+        (const float *)im->source.all.at + input_element(im, p.item, y.start, x.start);
+    const i64 length = im->x.taps * count, step = im->x.stride * count;
+    for (i64 u = 0; u < y.end; u++, to += length, from += im->y.gap * im->x.inputs * count)
+        EACH_VECTOR_HERE(i, length)
+    UNROLLED(r, TILE_ROWS) store(to + r * apart + i, load(from + r * step + i));
+    return 1;
+}
+
 // Queues the pixels that the windows from `p` to the end of its row, or `windows` of them, are the
 // first to see. They move on by `rows` rows of `scale` outputs each.
 INLINE void want_pixels(Ahead *ahead, const Image *im, Place p, i64 windows, i64 scale, i64 channel,

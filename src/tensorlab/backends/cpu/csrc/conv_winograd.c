@@ -140,6 +140,7 @@ static void winograd_band(const void *pass, i64 band, const void *own) {
                 want_pixels(&ahead, im, at, run, 2, p->channel, p->count);
                 advance(&at, run, p->height, p->width);
             }
+            spread_fetches(&tile, 16 * parts_of(p->cols, TILE_COLS));
         }
         for (i64 point = 0; point < 16; point++) {
             tile.a = w->patches + point * point_step;

@@ -149,20 +149,33 @@ static Workspace prepare_workspace(const Call *call, const Worker *worker) {
     // One vector more than needed, so that the rows of a band do not share cache sets.
     Workspace w = {(Register *)worker->memory, .band_stride = round_up(words, LANES) + LANES};
     w.packed_b = w.regs[g->epilogue.registers];
-    w.band = w.packed_b + words * round_up(g->block_n, TILE_COLS);
+    w.band = w.packed_b + (words + 1) * round_up(g->block_n, TILE_COLS);
     w.sums = w.band + A_BAND * w.band_stride;
     set_constants(&g->epilogue, call->scalars, w.regs, BLOCK);
     return w;
 }
 
-// Copies a band of a transposed float32 A as [strip][depth][TILE_ROWS], which takes no shuffles.
+// Copies a band of a transposed float32 A as [strip][depth + 1][TILE_ROWS], which takes no
+// shuffles.
 static void copy_strips(float *to, const float *a, i64 step, i64 rows, i64 depth) {
+    typedef float Eight __attribute__((vector_size(32), aligned(4)));
+    const i64 apart = (depth + 1) * TILE_ROWS;
     for (i64 k = 0; k < depth; k++, to += TILE_ROWS, a += step) {
+        if (LIKELY(rows == A_BAND)) {
+            // Eight floats are one move, and the next step overwrites the two too many.
+            UNROLLED(strip, A_BAND / TILE_ROWS)
+                if (strip < A_BAND / TILE_ROWS - 1)
+                    *(Eight *)(to + strip * apart) = *(const Eight *)(a + strip * TILE_ROWS);
+                else
+                    memcpy(to + strip * apart, a + strip * TILE_ROWS, TILE_ROWS * sizeof *a);
+            continue;
+        }
+        float *strip = to;
         i64 row = 0;
-        for (; row + TILE_ROWS <= rows; row += TILE_ROWS)
-            memcpy(to + row * depth, a + row, TILE_ROWS * sizeof *a);
+        for (; row + TILE_ROWS <= rows; row += TILE_ROWS, strip += apart)
+            memcpy(strip, a + row, TILE_ROWS * sizeof *a);
         UNROLLED(r, TILE_ROWS - 1)
-            if (row + r < rows) to[row * depth + r] = a[row + r];
+            if (row + r < rows) strip[r] = a[row + r];
     }
 }
 
@@ -179,6 +192,8 @@ static void gemm_band(const void *shared, i64 band, const void *own) {
         (g->pairs ? g->k % 2 || a.row_stride % 2 || (uintptr_t)a.at % 4 : g->a_dtype != F32);
     Ahead ahead;
     Tile tile = {.depth = words_of(g, depth),
+                 .cols = cols,
+                 .b = pass->panels,
                  .a = pack_a ? w->band : (float *)a.at,
                  .a_row = pack_a ? w->band_stride : a.row_stride >> g->pairs,
                  .a_step = 1,
@@ -187,7 +202,7 @@ static void gemm_band(const void *shared, i64 band, const void *own) {
     i64 row_words = tile.a_row;
     if (pack_a && a.row_stride == 1 && g->a_dtype == F32 && g->operands == F32) {
         copy_strips(w->band, (float *)a.at, a.col_stride, bottom - top, depth);
-        tile.a_row = 1, tile.a_step = TILE_ROWS, row_words = depth;
+        tile.a_row = 1, tile.a_step = TILE_ROWS, row_words = depth + 1;
     } else if (pack_a) {
         pack(plain_rows(w->band, w->band_stride), a, bottom - top, depth,
              g->pairs ? COLUMN_PAIRS : SINGLE, g->operands);
@@ -195,27 +210,25 @@ static void gemm_band(const void *shared, i64 band, const void *own) {
 
     for (i64 row = top, now; row < bottom; row += now, tile.a += now * row_words) {
         now = smaller(strip_rows(g), bottom - row);
-        if (g->prefetch) want_for_strip(&ahead, g, block, pack_a, row, first);
+        if (g->prefetch) {
+            want_for_strip(&ahead, g, block, pack_a, row, first);
+            spread_fetches(&tile, parts_of(cols, TILE_COLS));
+        }
         const Grid strip = pass->sums.at
                                ? grid_from(pass->sums, row, 0)
                                : (Grid){(char *)w->sums, F32, round_up(cols, TILE_COLS), 1};
-        tile.c_row = strip.row_stride;
-        for (i64 col = 0; col < cols; col += TILE_COLS) {
-            tile.cols = smaller(TILE_COLS, cols - col);
-            tile.b = pass->panels + col / TILE_COLS * pass->panel_stride;
-            tile.c = (float *)strip.at + col;
-            if (first) {
-                tile.bias = NULL, tile.add = tile.c, tile.add_row = tile.c_row;
-            } else {
-                tile.bias = bias.at ? (float *)bias.at + col : NULL;
-                tile.add = addend.at ? (float *)grid_from(addend, row, col).at : NULL;
-                tile.add_row = addend.row_stride;
-            }
-            if (g->matrix_unit)
-                run_matrix_unit(&tile);
-            else
-                run_tile(&tile, now, g->pairs);
+        tile.c = (float *)strip.at, tile.c_row = strip.row_stride;
+        if (first) {
+            tile.add = tile.c, tile.add_row = tile.c_row;
+        } else {
+            tile.bias = (float *)bias.at;
+            tile.add = addend.at ? (float *)grid_from(addend, row, 0).at : NULL;
+            tile.add_row = addend.row_stride;
         }
+        if (g->matrix_unit)
+            run_unit_strip(tile, pass->panel_stride);
+        else
+            run_strip(&tile, pass->panel_stride, now, g->pairs);
         if (!g->direct && first + depth == g->k)
             run_epilogue(&g->epilogue, w->regs, block, strip, row, now);
     }
@@ -239,12 +252,13 @@ static void run_passes(const Call *call, i64 task, Offer *offer, const Workspace
             pass.panel_stride = g->k * TILE_COLS;
             pass.panels = (float *)call->data[2] + block->col * g->k + pass.first * TILE_COLS;
         } else {
-            pass.panel_stride = words_of(g, depth) * TILE_COLS;
+            // One row more than needed, so that the panels do not share cache sets.
+            pass.panel_stride = (words_of(g, depth) + 1) * TILE_COLS;
             pass.panels = w->packed_b;
             const i64 filled = parts_of(depth, 1 + g->pairs) * TILE_COLS;
             for (i64 panel = 0; panel * TILE_COLS < block->cols; panel++)
                 memset(w->packed_b + panel * pass.panel_stride + filled, 0,
-                       (pass.panel_stride - filled) * sizeof(float));
+                       (words_of(g, depth) * TILE_COLS - filled) * sizeof(float));
             pack((Panels){w->packed_b, TILE_COLS, TILE_COLS, pass.panel_stride},
                  grid_from(block->b, pass.first, 0), depth, block->cols,
                  g->pairs ? ROW_PAIRS : SINGLE, g->operands);

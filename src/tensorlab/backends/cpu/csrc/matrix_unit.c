@@ -1,6 +1,6 @@
-// bfloat16 products on Intel's matrix unit (AMX). Its eight registers each hold 16 rows of 16 words:
-// here a square of 2 x 2 for the sums, two for A, and two for B. It reads the words that a Tile
-// with `pairs` does, but only in whole registers, so the caller pads all three matrices.
+// bfloat16 products on Intel's matrix unit (AMX). Its eight registers each hold 16 rows of 16
+// words: here a square of 2 x 2 for the sums, two for A, and two for B. It reads the words that a
+// Tile with `pairs` does, but only in whole registers, so the caller pads all three matrices.
 
 #define UNIT_SIDE 32  // of the square of sums
 
@@ -63,3 +63,11 @@ static void start_matrix_unit(void) {}
 static void stop_matrix_unit(void) {}
 static void run_matrix_unit(const Tile *t) { __builtin_trap(); }
 #endif
+
+// As `run_strip`.
+INLINE void run_unit_strip(Tile t, i64 apart) {
+    for (i64 left = t.cols; left > 0; left -= TILE_COLS, move_across(&t, 1, apart)) {
+        t.cols = smaller(TILE_COLS, left);
+        run_matrix_unit(&t);
+    }
+}

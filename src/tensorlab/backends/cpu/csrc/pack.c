@@ -62,9 +62,19 @@ INLINE void pack_as(Panels to, Grid from, i64 rows, i64 cols, const i64 pairing,
     const i64 word_rows = pairing == ROW_PAIRS ? parts_of(rows, 2) : rows;
     const i64 word_cols = pairing == COLUMN_PAIRS ? parts_of(cols, 2) : cols;
     if (!transposing) {
+        // Whole panels of floats need no checks at the edges.
+        const int is_plain = __builtin_constant_p(from.dtype) && from.dtype == F32 &&
+                             pairing == SINGLE && to.panel_cols == TILE_COLS;
         for (i64 row = 0; row < word_rows; row++) {
             float *panel = to.at + row * to.row_stride;
-            for (i64 first = 0; first < word_cols; first += to.panel_cols, panel += to.panel_stride)
+            const float *source = (const float *)grid_from(from, row, 0).at;
+            i64 first = 0;
+            for (; is_plain && first + TILE_COLS <= cols; first += TILE_COLS) {
+                UNROLLED(v, TILE_VECTORS)
+                    store(panel + v * LANES, load(source + first + v * LANES));
+                panel += to.panel_stride;
+            }
+            for (; first < word_cols; first += to.panel_cols, panel += to.panel_stride)
                 EACH_VECTOR(i, smaller(to.panel_cols, word_cols - first))
                     store(panel + i, words_at(from, rows, cols, row, first + i, pairing, round));
         }

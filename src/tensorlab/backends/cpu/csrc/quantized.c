@@ -53,8 +53,8 @@ static void quantized_gemm_task(const Call *call, i64 task, const Worker *worker
     const Grid x = grid_from((Grid){call->data[0], q->dtype, q->k, 1}, row0, 0);
     const Grid y = grid_from((Grid){call->data[4], q->dtype, q->n, 1}, row0, col0);
     const i64 height = q->matrix_unit ? UNIT_SIDE : TILE_ROWS;  // of a strip
-    const int in_place = q->pairs ? !q->matrix_unit && q->k % 2 == 0 && (uintptr_t)x.at % 4 == 0
-                                  : q->dtype == F32;
+    const int in_place =
+        q->pairs ? !q->matrix_unit && q->k % 2 == 0 && (uintptr_t)x.at % 4 == 0 : q->dtype == F32;
 
     // The planner's block sizes keep all of this within the workspace.
     const i64 block_words = q->block_k / per_word;
@@ -83,11 +83,16 @@ static void quantized_gemm_task(const Call *call, i64 task, const Worker *worker
             const Grid a = grid_from(x, row, first);
             float *strip_sums = sums + (q->k > q->block_k ? row * q->block_n : 0);
             Tile tile = {.depth = words,
+                         .cols = cols,
                          .a = (float *)a.at,
                          .a_row = q->k / per_word,
                          .a_step = 1,
+                         .b = panels,
                          .b_step = TILE_COLS,
+                         .c = strip_sums,
                          .c_row = q->block_n,
+                         .bias = !first && q->bias_dtype >= 0 ? bias : NULL,
+                         .add = first ? strip_sums : NULL,
                          .add_row = q->block_n,
                          .ahead = &ahead};
             if (!in_place) {
@@ -98,19 +103,11 @@ static void quantized_gemm_task(const Call *call, i64 task, const Worker *worker
             ahead.next = ahead.count = 0;
             if (finishes) want(&ahead, grid_from(y, row, 0), now, cols);
             want(&ahead, grid_from(a, now, 0), smaller(height, rows - row - now), depth);
-            for (i64 col = 0; col < cols; col += TILE_COLS) {
-                tile.cols = smaller(TILE_COLS, cols - col);
-                tile.b = panels + col * block_words;
-                tile.c = strip_sums + col;
-                if (first)
-                    tile.add = tile.c;
-                else if (q->bias_dtype >= 0)
-                    tile.bias = bias + col;
-                if (q->matrix_unit)
-                    run_matrix_unit(&tile);
-                else
-                    run_tile(&tile, now, q->pairs);
-            }
+            spread_fetches(&tile, parts_of(cols, TILE_COLS));
+            if (q->matrix_unit)
+                run_unit_strip(tile, block_words * TILE_COLS);
+            else
+                run_strip(&tile, block_words * TILE_COLS, now, q->pairs);
             for (i64 r = 0; finishes && r < now; r++)
                 copy_line(line_of(y, row + r, cols),
                           row_of(strip_sums + r * q->block_n, F32, 0, cols));

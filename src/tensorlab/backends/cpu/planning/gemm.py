@@ -39,6 +39,8 @@ def _blocks(target: Target, p: Product, per_word: int, direct: bool, unit: bool)
     """The rows, columns and depth of a block."""
     tile_rows, tile_cols = _UNIT_SIDE if unit else target.isa.tile_rows, target.isa.tile_cols
     depth = even_block(p.k, _MAX_DEPTH * per_word // (1 if p.n <= 128 else 2), 2)
+    if tile_cols <= 16 and p.a_strides[3] == 1 and p.k <= _MAX_DEPTH * 3 // 4:
+        depth = round_up(p.k, 2)  # two short passes would cost more than the narrower blocks
     widest = min(max(target.packed_words * per_word // depth, tile_cols), BLOCK)
     items = p.batch[0] * p.batch[1]
     threads = max(min(target.threads, items * p.m * p.n * p.k // MIN_TASK_WORK), 1)

@@ -91,7 +91,6 @@ def _blocks(target: Target, method: _Method, s: _Sizes) -> _Blocks:
     threads = max(min(target.threads, math.prod(s) // MIN_TASK_WORK), 1)
     deepest = _MAX_WINOGRAD_CHANNELS if is_winograd else _MAX_DEPTH // s.taps
     widest = min(_PACKED_FLOATS // s.taps // isa.tile_cols * isa.tile_cols, BLOCK)
-    reading = {_Method.GATHERED: 6, _Method.WINOGRAD: 6}.get(method, 2)
     best = _Blocks(math.inf, method, 0, 0, 0)
     for across in block_counts(parts_of(s.cols, widest), parts_of(s.cols, isa.tile_cols)):
         cols = round_up(parts_of(s.cols, across), isa.tile_cols)
@@ -103,7 +102,7 @@ def _blocks(target: Target, method: _Method, s: _Sizes) -> _Blocks:
         for down in block_counts(parts_of(s.rows, tallest), parts_of(s.rows, isa.tile_rows)):
             rows, depth = parts_of(s.rows, down), s.taps * s.channels
             # The products, packing the weights, reading the pixels, and each tile's start and end.
-            work = depth * (rows * width + 24 * width + reading * rows)
+            work = depth * (rows * width + 24 * width + 6 * rows)
             work += passes * rows * width * (150 if is_winograd else 8)
             tasks = s.products * down * parts_of(s.cols, cols)
             cost = work * (parts_of(tasks, threads) + 0.02 * (threads > 1))
