@@ -19,11 +19,12 @@ from tensorlab.engine.recordings import Place, Recorder, Recording
 from tensorlab.engine.shortcuts import shortcut
 from tensorlab.engine.state import state
 from tensorlab.engine.tensor import Tensor
+from tensorlab.runtime.interface import Runtime
 from tensorlab.runtime.observers import observing
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-_MAX_CALLS = 4096
+_MAX_CALLS = 8192
 #: A call is recorded once replays would have saved what recording costs: this many times the
 #: Python of one elementwise op.
 PATIENCE = 16
@@ -55,6 +56,21 @@ def replay_or_call(
     return function(*args, **named) if named else function(*args)
 
 
+def has_come_back(runtime: Runtime, key: tuple[Any, ...], saving: int) -> bool:
+    """Count a call that a replay would have spared `saving`. True if it is time to record it."""
+    if len(runtime.sightings) >= _MAX_CALLS:
+        runtime.sightings.clear()
+    runtime.sightings[key] = saved = runtime.sightings.get(key, 0) + saving
+    return saved > PATIENCE
+
+
+def keep(runtime: Runtime, key: tuple[Any, ...], recording: object) -> None:
+    """File the recording of a call, or None if it can have none."""
+    if len(runtime.replays) >= _MAX_CALLS:
+        runtime.replays.clear()
+    runtime.replays[key] = recording
+
+
 def _unrecorded(
     saving: int,
     key: tuple[Any, ...],
@@ -63,12 +79,9 @@ def _unrecorded(
     args: tuple[Any, ...],
     named: dict[str, Any] | None,
 ) -> Any:
-    """Make a call that is not in `Runtime.replays`. In time, file its recording or None there."""
+    """Make a call that is not in `Runtime.replays`. In time, record it."""
     runtime = operands[0]._buffer.runtime
-    if len(runtime.sightings) >= _MAX_CALLS:
-        runtime.sightings.clear()
-    runtime.sightings[key] = saved = runtime.sightings.get(key, 0) + saving
-    if saved <= PATIENCE:
+    if not has_come_back(runtime, key, saving):
         return function(*args, **named) if named else function(*args)
 
     buffers, sources = [x._buffer for x in operands], [x._source for x in operands]
@@ -80,9 +93,7 @@ def _unrecorded(
     is_plain = state.host_reads == reads and all(
         x._buffer is buffer and x._source is source for x, buffer, source in before
     )
-    if len(runtime.replays) >= _MAX_CALLS:
-        runtime.replays.clear()
-    runtime.replays[key] = _recording(recorder, operands, result, first_node) if is_plain else None
+    keep(runtime, key, _recording(recorder, operands, result, first_node) if is_plain else None)
     return result
 
 

@@ -36,7 +36,7 @@ from tensorlab.pytorch.fallback import numbers_as_tensors, on_host
 from tensorlab.pytorch.generators import drawing
 from tensorlab.pytorch.lines import charged
 from tensorlab.pytorch.memory import OVERLAPS
-from tensorlab.pytorch.replays import replayed
+from tensorlab.pytorch.replays import Replayed
 from tensorlab.pytorch.tensors import lower, over
 
 _MAX_SIGNATURES = 4096  # for each overload
@@ -220,7 +220,7 @@ def table_kernel(op: Any, entry: Entry | None = None) -> Function:
             pass
         return on_host(op, *args, **kwargs)
 
-    return run if torch.Tag.nondeterministic_seeded in op.tags else replayed(run)
+    return run if torch.Tag.nondeterministic_seeded in op.tags else Replayed(run)
 
 
 def register_table() -> None:

@@ -99,12 +99,13 @@ class DeviceFullError(OutOfMemoryError, torch.OutOfMemoryError):  # type: ignore
 
 def charged(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """`function` as a kernel: its work has this name, and no torch function mode sees inside it."""
+    apply = getattr(function, "apply", None)  # of a `Replayed`, which takes packed arguments
 
     def run(*args: Any, **kwargs: Any) -> Any:
         try:
             with private.without_torch_function():
                 if state.find_origin is None or state.origin is not None:
-                    return function(*args, **kwargs)
+                    return apply(args, kwargs) if apply else function(*args, **kwargs)
                 state.origin = _origin_of(name)
                 try:
                     return function(*args, **kwargs)

@@ -21,7 +21,7 @@ from tensorlab.ops.arrays.writes import apart
 from tensorlab.ops.transfer import upload
 from tensorlab.pytorch.device import DEVICE, kernel, library
 from tensorlab.pytorch.lines import charged
-from tensorlab.pytorch.replays import replayed
+from tensorlab.pytorch.replays import Replayed
 from tensorlab.pytorch.tensors import attach, over, unwrap
 from tensorlab.runtime.interface import runtime_of
 
@@ -176,7 +176,7 @@ def write(target: Any, source: Any) -> None:
 
 def _copying(op: Any, function: Any) -> None:
     """Copies alone are given views with a pending negation, which a replay would not notice."""
-    fast = replayed(function)
+    fast = Replayed(function)
 
     @kernel(op)
     def run(*args: Any, **options: Any) -> Any:

@@ -13,13 +13,13 @@ import torch
 
 from tensorlab.aten.table import Function
 from tensorlab.engine.recordings import Place, Recorder, Recording, play
+from tensorlab.engine.replays import PATIENCE, has_come_back, keep
 from tensorlab.engine.state import state
 from tensorlab.pytorch.tensors import over, unwrap
 from tensorlab.runtime.memory import Buffer
 from tensorlab.runtime.observers import attached, observing
 
-_MAX_CALLS = 1024  # for each overload
-_SEEN_ONCE, _NEVER = object(), object()
+_SAVING = PATIENCE  # so the second call is recorded
 _TorchTensor, _default_dtype = torch.Tensor, torch.get_default_dtype
 
 
@@ -30,7 +30,7 @@ def _form(t: Any) -> tuple[Any, ...]:
 
 
 def _record(function: Function, args: Any, kwargs: Any, operands: list[Buffer]) -> tuple[Any, Any]:
-    """The call's result, and `_NEVER` or its recording with how to make that result.
+    """The call's result, and None or its recording with how to make that result.
 
     That is an argument's position, the `_form` of the one result, or a list of those and None.
     """
@@ -38,7 +38,7 @@ def _record(function: Function, args: Any, kwargs: Any, operands: list[Buffer]) 
     with observing(recorder):
         result = function(*args, **kwargs)
     if not recorder.can_repeat:
-        return result, _NEVER
+        return result, None
 
     def place_of(t: Any) -> Place:
         return recorder.place_of(t.untyped_storage().buffer, unwrap(t)._layout, 0)
@@ -52,7 +52,7 @@ def _record(function: Function, args: Any, kwargs: Any, operands: list[Buffer]) 
         recording = recorder.recording([t if t is None else place_of(t) for t in result], tuple)
     else:
         how, recording = _form(result), recorder.recording([place_of(result)], None)
-    return result, _NEVER if recording is None else (recording, how)
+    return result, recording and (recording, how)
 
 
 def _describe(values: Iterable[Any], key: list[Any], buffers: list[Any]) -> bool:
@@ -79,11 +79,18 @@ def _describe(values: Iterable[Any], key: list[Any], buffers: list[Any]) -> bool
     return True
 
 
-def replayed(function: Function) -> Function:
+class Replayed:
     """`function` is a kernel that draws no random numbers, and gives new tensors or an argument."""
 
-    def run(*args: Any, **kwargs: Any) -> Any:
-        key: list[Any] = [_default_dtype(), *kwargs]
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.apply(args, kwargs)
+
+    def apply(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call, for a caller that has its arguments packed already."""
+        key: list[Any] = [self, _default_dtype(), *kwargs]
         buffers: list[Any] = []
         if (
             attached.observers
@@ -92,25 +99,20 @@ def replayed(function: Function) -> Function:
             or not _describe((*args, *kwargs.values()) if kwargs else args, key, buffers)
             or not buffers
         ):
-            return function(*args, **kwargs)
+            return self._function(*args, **kwargs)
         runtime, call = buffers[0].runtime, tuple(key)
-        known = runtime.plans.get(run) or runtime.plans.setdefault(run, {})
-        replay = known.get(call)
-        if type(replay) is not tuple:
-            if replay is _SEEN_ONCE:
-                result, known[call] = _record(function, args, kwargs, buffers)
-                return result
-            if replay is None:
-                if len(known) >= _MAX_CALLS:
-                    known.clear()
-                known[call] = _SEEN_ONCE
-            return function(*args, **kwargs)
+        replay = runtime.replays.get(call)
+        if replay is None:
+            if call in runtime.replays or not has_come_back(runtime, call, _SAVING):
+                return self._function(*args, **kwargs)
+            result, replay = _record(self._function, args, kwargs, buffers)
+            keep(runtime, call, replay)
+            return result
         recording, how = replay
         made = play(recording, tuple(buffers))
         if type(how) is tuple:
-            return over(made._buffer, *how)
+            dtype, shape, strides = how
+            return over(made._buffer, dtype, shape, strides)
         if type(how) is int:
             return args[how]
         return tuple([form and over(x._buffer, *form) for x, form in zip(made, how, strict=True)])
-
-    return run
