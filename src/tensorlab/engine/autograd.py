@@ -124,13 +124,14 @@ def record_all(
 ) -> Node:
     """`record` for several outputs. The caller has checked `tracking`."""
     node = Node()
-    node.name, node.rule, node.order, node.hooks = name, rule, next(order), None
+    node.name, node.rule, node.hooks = name, rule, None
     node.edges = [  # `edge_of`, without a call
         None
         if x is None or not x._tracked
         else x._source or (x if x._source is None else table.relink(x))
         for x in inputs
     ]
+    node.order = next(order)  # after the nodes of stale views, which have only now been made
     node.outputs, node.saved, node.versions = [], [], []
     node.identities = [*map(id, (*saved, *outputs, *inputs))] if saved else ()
     for x in saved:  # as plain views: a saved output would otherwise make a reference cycle

@@ -137,3 +137,11 @@ def test_the_cost_of_t_reads_and_writes_grows_as_t(read):
         return sum(work.bytes for work in profile.work_by_op().values())
 
     assert traffic(100) < 2.1 * traffic(50)
+
+
+def test_grad_goes_through_a_view_whose_owner_was_written_since():
+    x = tl.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    y = x * 2
+    view = y[:2]
+    y[0] = x[2]
+    assert tl.grad((view * 3).sum(), x)[0].tolist() == [0, 6, 3]
