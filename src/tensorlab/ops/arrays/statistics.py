@@ -19,6 +19,7 @@ from tensorlab.ops.arrays.creation import filled
 from tensorlab.ops.arrays.elementwise import astype, exp, log
 from tensorlab.ops.arrays.overflow import p_norm, scaled_powers
 from tensorlab.ops.arrays.reductions import reduced_layout, without_axes
+from tensorlab.ops.arrays.summed import summed
 from tensorlab.ops.arrays.views import expanded, reshaped
 from tensorlab.runtime.contract.statistics import Statistic
 from tensorlab.runtime.work import per_element
@@ -80,7 +81,7 @@ STATISTIC = Op("statistic", reduced_layout, _decompose, work=per_element(2))
 
 _GAP_SLOPE = Formula(lambda dy, x, centre, count: dy / count * 2 * (x - centre), "var_backward")
 _POWER = Formula(lambda x, y: exp(x - _finite(y)), "logsumexp_backward")
-_SHARE = Formula(lambda dy, power, total: power * (dy / total), "logsumexp_backward")
+_SHARE = Formula(lambda dy, x, y, total: _POWER(x, y) * (dy / total), "logsumexp_backward")
 
 
 def _over(x: Expr, root: Expr) -> Expr:
@@ -102,8 +103,8 @@ def _gradient(attrs: Statistic, dy: Tensor, x: Tensor, y: Tensor | None = None) 
         return _STD_SLOPE.typed(x.dtype, dy, x, _centre(x, axes), y, divisor)
     if name == "norm":
         return _NORM_SLOPE.typed(x.dtype, dy, x, y)
-    powers = _POWER.typed(wide, x, y)  # their sum is 1, but for the rounding of a large y
-    return _SHARE.typed(x.dtype, dy, powers, powers.sum(axes, keepdims=True))
+    total = summed(_POWER, wide, x, y, axes=axes, keepdims=True)  # 1, but for a large y's rounding
+    return _SHARE.typed(x.dtype, dy, x, y, total)
 
 
 def statistic(

@@ -9,6 +9,8 @@ from tensorlab.core.errors import ShapeError
 from tensorlab.core.expr import Expr
 from tensorlab.core.labels import labelled
 from tensorlab.core.layout import broadcast_shapes
+from tensorlab.engine.autograd import record, tracking
+from tensorlab.engine.dispatch import Operands
 from tensorlab.engine.formula import Formula
 from tensorlab.engine.replays import replayed
 from tensorlab.engine.tensor import Tensor, check_float, check_tensor
@@ -46,6 +48,23 @@ def _kl_div(x: Expr, y: Expr) -> Expr:
 _KL_OF_LOGS = Formula(lambda x, y: _times(expr.exp(y), y - x), "kl_div")
 
 
+@Formula
+def _huber_loss_backward(dy: Expr, x: Expr, y: Expr, delta: Expr) -> Expr:
+    return dy * expr.minimum(expr.maximum(x - y, -delta), delta)
+
+
+@Formula
+def _binary_cross_entropy_backward(dy: Expr, x: Expr, y: Expr, weight: Expr, pos: Expr) -> Expr:
+    x, y = expr.floats(x, y)
+    above, below = (expr.floating("sigmoid", z) for z in (x, -x))
+    return dy * weight * ((1 - y) * above - y * pos * below)
+
+
+#: Gradients of `x` that take far fewer steps than the derived ones.
+_SLOPES = {_huber_loss: _huber_loss_backward, _binary_cross_entropy: _binary_cross_entropy_backward}
+_SHARE = Formula(lambda dy, count: dy / count, "mean_backward")
+
+
 def _loss(
     op: str, formula: Formula, reduction: str, x: Tensor, target: Tensor, *rest: Any
 ) -> Tensor:
@@ -54,10 +73,27 @@ def _loss(
     if check_float(op, "x", x).shape != check_tensor(op, "target", target).shape:
         raise ShapeError(f"{op}: x {x.shape} and target {target.shape} must have one shape")
     dtype = dtypes.float64 if dtypes.float64 in (x.dtype, target.dtype) else dtypes.float32
+    others = [t for t in (target, *rest) if isinstance(t, Tensor)]
+    slope = None if tracking(others) else _SLOPES.get(formula)
+    args = (x if slope is None else x.detach(), target, *rest)
     if reduction == "none":
-        return formula.typed(dtype, x, target, *rest)
-    axes = tuple(range(x.ndim))
-    return summed(formula, dtype, x, target, *rest, axes=axes, averages=reduction == "mean")
+        loss = formula.typed(dtype, *args)
+    else:
+        loss = summed(
+            formula, dtype, *args, axes=tuple(range(x.ndim)), averages=reduction == "mean"
+        )
+    if slope is None:
+        return loss
+    numbers = [None if isinstance(t, Tensor) else t for t in (x, target, *rest)]
+    count = float(x.size if reduction == "mean" else 1)
+
+    def rule(needs: Any, dy: Tensor, *saved: Tensor) -> Operands:
+        tensors = iter(saved)
+        operands = [next(tensors) if number is None else number for number in numbers]
+        share = dy if count == 1 else _SHARE(dy, count)
+        return slope.typed(saved[0].dtype, share, *operands), *[None] * (len(saved) - 1)
+
+    return record(op, loss, (x, *others), rule, x, *others)
 
 
 @replayed

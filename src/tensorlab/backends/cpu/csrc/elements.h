@@ -71,7 +71,7 @@ INLINE void in_pieces(const Call *call, const void *job, i64 pieces, Task *task)
     if (pieces == 1)
         task(&step, 0, NULL);
     else
-        parallel_for(&step, pieces, task);
+        parallel_for_shares(&step, pieces, task);
 }
 
 // Where piece `index` of `total` elements starts. All pieces but the last are whole vectors.

@@ -65,7 +65,7 @@ static void group_norm_task(const Call *call, i64 task, const Worker *worker) {
 
 static int group_norm(Call *call) {
     const GroupNorm *p = call->plan;
-    parallel_for(call, parts_of(p->batch * p->groups, p->task_groups), group_norm_task);
+    parallel_for_shares(call, parts_of(p->batch * p->groups, p->task_groups), group_norm_task);
     return 0;
 }
 
@@ -113,7 +113,8 @@ static void group_norm_backward_task(const Call *call, i64 task, const Worker *w
 static int group_norm_backward(Call *call) {
     const GroupNorm *p = call->plan;
     const i64 channels = p->groups * p->width;
-    parallel_for(call, parts_of(p->batch * p->groups, p->task_groups), group_norm_backward_task);
+    parallel_for_shares(call, parts_of(p->batch * p->groups, p->task_groups),
+                        group_norm_backward_task);
     double *totals = (double *)call->data[6];
     for (i64 item = 1; item < p->batch; item++)
         for (i64 i = 0; i < 2 * channels; i++) totals[i] += totals[2 * item * channels + i];

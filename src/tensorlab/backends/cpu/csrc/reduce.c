@@ -222,7 +222,7 @@ static void store_pieces(const Reduce *r, char *out, double *totals) {
 
 static int reduce(Call *call) {
     const Reduce *r = call->plan;
-    parallel_for(call, parts_of(r->items, r->task_items) * r->pieces, reduce_task);
+    parallel_for_shares(call, parts_of(r->items, r->task_items) * r->pieces, reduce_task);
     if (r->pieces > 1) store_pieces(r, call->data[1], (double *)call->data[2]);
     return 0;
 }
@@ -273,6 +273,6 @@ static void arg_reduce_task(const Call *call, i64 task, const Worker *worker) {
 
 static int arg_reduce(Call *call) {
     const Reduce *r = call->plan;
-    parallel_for(call, parts_of(r->items, r->task_items), arg_reduce_task);
+    parallel_for_shares(call, parts_of(r->items, r->task_items), arg_reduce_task);
     return 0;
 }

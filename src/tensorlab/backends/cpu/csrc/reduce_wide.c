@@ -260,12 +260,15 @@ static double product_in_order(const Call *call, i64 position) {
     return product;
 }
 
-// Each task may set these in the call's `bad_index`, which has no other use here.
 enum { DOES_NOT_FIT = 1, MAY_HAVE_WRAPPED = 2 };
 
-INLINE void note_on(const Call *call, i64 finding) {
-    __atomic_fetch_or(&((Call *)call)->bad_index, finding, __ATOMIC_RELAXED);
-}
+// What the tasks find in place of the plan.
+typedef struct {
+    Reduce plan;
+    _Atomic int findings;
+} WideJob;
+
+INLINE void note_on(const Call *call, int finding) { ((WideJob *)call->plan)->findings |= finding; }
 
 // A sum of int64 fits if it wraps upwards as often as downwards.
 static void count_wraps_task(const Call *call, i64 task, const Worker *worker) {
@@ -318,11 +321,12 @@ static void wide_reduce_task(const Call *call, i64 task, const Worker *worker) {
     if (r->checks && r->dtype == I64 && job.far >= 2 * job.reach) note_on(call, MAY_HAVE_WRAPPED);
 }
 
-static int wide_reduce(Call *call) {
-    const Reduce *r = call->plan;
+static int wide_reduce(Call *given) {
+    const Reduce *r = given->plan;
+    WideJob job = {*r};
+    const Call step = {.plan = &job, .data = given->data, .threads = given->threads}, *call = &step;
     const i64 results = r->outer * r->inner;
-    call->bad_index = 0;
-    parallel_for(call, parts_of(r->items, r->task_items) * r->pieces, wide_reduce_task);
+    parallel_for_shares(call, parts_of(r->items, r->task_items) * r->pieces, wide_reduce_task);
     if (r->pieces > 1) {
         Wide *totals = (Wide *)call->data[2];
         for (i64 piece = 1; piece < r->pieces; piece++)
@@ -330,6 +334,6 @@ static int wide_reduce(Call *call) {
         for (i64 i = 0; i < results; i += REDUCE_COLS)
             store_folded(call, i, totals + i, smaller(REDUCE_COLS, results - i));
     }
-    if (call->bad_index & MAY_HAVE_WRAPPED) parallel_for(call, call->threads, count_wraps_task);
-    return call->bad_index & DOES_NOT_FIT;
+    if (job.findings & MAY_HAVE_WRAPPED) parallel_for(call, call->threads, count_wraps_task);
+    return job.findings & DOES_NOT_FIT;
 }

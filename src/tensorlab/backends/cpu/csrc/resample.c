@@ -45,6 +45,25 @@ INLINE void blend(float *to, const float *from, i64 pitch, const Blend *b, const
 #undef BLEND
 }
 
+// Moves channels last, LANES planes at a time. The processor does not foresee so many short
+// streams, so the next planes are asked for, one after the other, at the pace that these are read.
+static void interleave_planes(float *to, const float *x, i64 stride, i64 channels, i64 count) {
+    EACH_FULL_VECTOR(c, channels) {
+        const float *plane = x + (c + LANES) * stride;
+        i64 ahead = 0;
+        EACH_FULL_VECTOR(i, count) {
+            UNROLLED(k, LANES * LANES / 16) {
+                __builtin_prefetch(plane + ahead);
+                if ((ahead += 16) >= count) plane += stride, ahead = 0;
+            }
+            vf square[LANES];
+            UNROLLED(k, LANES) square[k] = load(x + (c + k) * stride + i);
+            transpose(square);
+            UNROLLED(k, LANES) store(to + (i + k) * channels + c, square[k]);
+        }
+    }
+}
+
 // `count` pixels of an item from `first` on, as floats with their channels last. They are copied to
 // `room` unless they can be read in whole vectors where they lie.
 static const float *pixels_as_floats(const char *x, i64 dtype, i64 channels, i64 channel_stride,
@@ -52,16 +71,10 @@ static const float *pixels_as_floats(const char *x, i64 dtype, i64 channels, i64
     const Grid all = {(char *)x, dtype, channel_stride == 1 ? channels : 1, channel_stride};
     const Grid pixels = grid_from(all, first, 0);
     if (dtype == F32 && channel_stride == 1 && channels % LANES == 0) return (float *)pixels.at;
-    const Grid to = {(char *)room, F32, channels, 1};
-    // Planes go 16 at a time, which fill whole cache lines, while the next 16 are on their way.
-    const i64 most = channel_stride == 1 ? channels : 16;
-    for (i64 c = 0, some; c < channels; c += some) {
-        some = channels - c < 2 * most ? channels - c : most;
-        for (i64 k = c + some; k < smaller(c + some + most, channels); k++)
-            for (i64 byte = 0; byte < smaller(count * width_of(dtype), 1024); byte += 64)
-                __builtin_prefetch(grid_from(pixels, 0, k).at + byte, 0, 2);
-        copy_block(grid_from(to, 0, c), grid_from(pixels, 0, c), count, some);
-    }
+    if (dtype == F32 && channel_stride != 1 && count >= LANES && channels >= LANES)
+        interleave_planes(room, (const float *)pixels.at, channel_stride, channels, count);
+    else
+        copy_block((Grid){(char *)room, F32, channels, 1}, pixels, count, channels);
     store(room + count * channels, splat(0));
     return room;
 }
@@ -102,6 +115,6 @@ static void resample_task(const Call *call, i64 task, const Worker *worker) {
 static int resample(Call *call) {
     const Resample *p = call->plan;
     const i64 bands = p->batch * parts_of(p->new[0], p->band_rows);
-    parallel_for(call, parts_of(bands, p->task_bands), resample_task);
+    parallel_for_shares(call, parts_of(bands, p->task_bands), resample_task);
     return 0;
 }

@@ -17,7 +17,7 @@ INLINE Line operand_row(const Call *call, int position, i64 row) {
 
 static int run_rows(Call *call, Task *task) {
     const Rows *p = call->plan;
-    parallel_for(call, parts_of(p->rows, p->task_rows), task);
+    parallel_for_shares(call, parts_of(p->rows, p->task_rows), task);
     return 0;
 }
 

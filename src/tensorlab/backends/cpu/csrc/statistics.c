@@ -322,7 +322,7 @@ static void join_pieces(const Reduce *r, double *centre, double *total) {
 
 static int statistic(Call *call) {
     const Reduce *r = call->plan;
-    parallel_for(call, parts_of(r->items, r->task_items) * r->pieces, statistic_task);
+    parallel_for_shares(call, parts_of(r->items, r->task_items) * r->pieces, statistic_task);
     if (r->pieces == 1) return 0;
     const i64 results = r->outer * r->inner;
     double *centre = (double *)call->data[2], *total = centre + r->pieces * results;

@@ -67,7 +67,7 @@ static int summed(Call *call) {
     const Reduce *r = call->plan;
     const Program *p = &((const Summed *)call->plan)->program;
     char *const *out = call->data + p->operand[p->inputs].position;
-    parallel_for(call, parts_of(r->items, r->task_items) * r->pieces, summed_task);
+    parallel_for_shares(call, parts_of(r->items, r->task_items) * r->pieces, summed_task);
     if (r->pieces > 1) store_pieces(r, out[0], (double *)out[1]);
     return 0;
 }
