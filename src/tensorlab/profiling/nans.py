@@ -63,6 +63,8 @@ class _Watch:
             results = op(inputs, attrs, scalars, out)
         made = _worst(results[checked])
         if made:
+            if op.name in ("optimizer_step", "mixed_step"):  # an infinite max_norm is only no limit
+                scalars = [x for x in scalars if x != math.inf]
             given = max(_worst(sources) if given is None else given, _worst_number(attrs, scalars))
             if made > given:
                 what = "a NaN" if made is _Worst.NAN else "an infinity"
