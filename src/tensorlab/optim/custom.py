@@ -169,10 +169,10 @@ class _Copy:
             self._values = _joining(x.dtype).typed(wide, self._stored, self._remainder)
         self._unwritten = self._values._buffer.version
         self._wide_gradient = gradient = self._gradient
-        if gradient is not None and total is None:
-            self._wide_gradient = converted(gradient, wide)
-        elif gradient is not None:
+        if gradient is not None and total is not None:
             self._wide_gradient = _clipped.typed(wide, gradient.detach(), *total, limit)
+        elif gradient is not None:
+            self._wide_gradient = converted(gradient, wide)
 
     def put_in(self) -> None:
         """Make the parameter object, by which the step finds its state, refer to the copies."""

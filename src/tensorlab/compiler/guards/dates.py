@@ -43,5 +43,5 @@ class Dates:
 
 
 def _has_dates(dtype: np.dtype[Any]) -> bool:
-    fields = dtype.base.fields or {}
+    fields: Any = dtype.base.fields or {}
     return dtype.base.kind == "M" or any(_has_dates(field[0]) for field in fields.values())
