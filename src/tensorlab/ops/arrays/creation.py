@@ -197,9 +197,16 @@ def arange(
         fill("arange", result, start if count else 0)
     elif step < 0 and result.dtype in dtypes.INTEGERS and whole:  # unsigned types have no such step
         _steps_down.into((result,), start, -step)
+    elif whole and step == 1:
+        _steps_of_one.into((result,), start)
     else:
         _steps.into((result,), start, step)
     return result.requires_grad_(requires_grad)
+
+
+@functools.partial(Formula, name="arange")
+def _steps_of_one(start: Expr) -> Expr:
+    return start + expr.cast(expr.index(), start.dtype)
 
 
 @functools.partial(Formula, name="arange")

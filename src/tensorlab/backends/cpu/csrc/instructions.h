@@ -3,9 +3,11 @@
 // int64, q for either of those, and b for bytes. A bool is a byte that is 0 or 1.
 #pragma once
 
-#define INSTRUCTIONS(X)   \
-    SHORT_INSTRUCTIONS(X) \
-    LONG_INSTRUCTIONS(X) TESTS(X) BYTE_INSTRUCTIONS(X) WIDE_INSTRUCTIONS(X) WIDE_TESTS(X)
+#define INSTRUCTIONS(X)                                                                \
+    SHORT_INSTRUCTIONS(X)                                                              \
+    LONG_INSTRUCTIONS(X)                                                               \
+    TESTS(X) BYTE_INSTRUCTIONS(X) SHORT_WIDE_INSTRUCTIONS(X) LONG_WIDE_INSTRUCTIONS(X) \
+        WIDE_TESTS(X)
 
 // F(n), I(n) and U(n) are argument n as a vector of that type, and BOOL(n) is a bool as int32.
 // SAME(n) is a uint32 that is the same for all elements.
@@ -139,14 +141,27 @@
 // These take half as many elements at a time. D(n) and L(n) are argument n as doubles and as int64.
 // FD(n) widens floats to doubles, ID(n) int32 to doubles, IL(n) int32 to int64, and BOOL64(n) a
 // bool to int64. HALF(n) is int32 as it is.
-#define WIDE_INSTRUCTIONS(X)                                       \
-    X(move_q, L(0))                                                \
-    X(where_q, PICK64(BOOL64(0) == 0, D(2), D(1)))                 \
-    X(neg_d, -D(0))                                                \
-    X(abs_d, magnitude64(D(0)))                                    \
-    X(add_d, D(0) + D(1))                                          \
-    X(sub_d, D(0) - D(1))                                          \
-    X(mul_d, D(0) * D(1))                                          \
+#define SHORT_WIDE_INSTRUCTIONS(X)                 \
+    X(move_q, L(0))                                \
+    X(where_q, PICK64(BOOL64(0) == 0, D(2), D(1))) \
+    X(neg_d, -D(0))                                \
+    X(abs_d, magnitude64(D(0)))                    \
+    X(add_d, D(0) + D(1))                          \
+    X(sub_d, D(0) - D(1))                          \
+    X(mul_d, D(0) * D(1))                          \
+    X(neg_l, -L(0))                                \
+    X(add_l, L(0) + L(1))                          \
+    X(sub_l, L(0) - L(1))                          \
+    X(mul_l, L(0) * L(1))                          \
+    X(and_l, L(0) & L(1))                          \
+    X(to_float64_f, FD(0))                         \
+    X(to_float64_i, ID(0))                         \
+    X(to_int64_i, IL(0))                           \
+    X(to_int64_u, IL(0) & 0xffffffff)              \
+    X(to_float_d, FLOATS(D(0)))                    \
+    X(to_word_l, CONVERT(L(0), half_vi))
+
+#define LONG_WIDE_INSTRUCTIONS(X)                                  \
     X(div_d, D(0) / D(1))                                          \
     X(max_d, PICK64((D(0) > D(1)) | (D(0) != D(0)), D(0), D(1)))   \
     X(min_d, PICK64((D(0) < D(1)) | (D(0) != D(0)), D(0), D(1)))   \
@@ -167,11 +182,7 @@
     X(atan2_d, LIBRARY(atan2))                                     \
     X(pow_d, LIBRARY(pow))                                         \
     X(rem_d, LIBRARY(fmod))                                        \
-    X(neg_l, -L(0))                                                \
     X(abs_l, PICK64(L(0) < 0, -L(0), L(0)))                        \
-    X(add_l, L(0) + L(1))                                          \
-    X(sub_l, L(0) - L(1))                                          \
-    X(mul_l, L(0) * L(1))                                          \
     X(floor_divide_l, floor_quotient64(L(0), L(1)))                \
     X(remainder_l, floor_remainder64(L(0), L(1)))                  \
     X(quot_l, L(0) / L(1))                                         \
@@ -180,26 +191,19 @@
     X(max_l, PICK64(L(0) > L(1), L(0), L(1)))                      \
     X(min_l, PICK64(L(0) < L(1), L(0), L(1)))                      \
     X(not_l, ~L(0))                                                \
-    X(and_l, L(0) & L(1))                                          \
     X(or_l, L(0) | L(1))                                           \
     X(xor_l, L(0) ^ L(1))                                          \
     X(shl_l, (vu64)L(0) << (vu64)(L(1) & 63))                      \
     X(shr_l, L(0) >> (L(1) & 63))                                  \
-    X(to_float64_f, FD(0))                                         \
-    X(to_float64_i, ID(0))                                         \
     X(to_float64_u, longs_as_doubles(IL(0) & 0xffffffff))          \
     X(to_float64_l, longs_as_doubles(L(0)))                        \
     X(to_float64_b, longs_as_doubles(BOOL64(0)))                   \
     X(to_int64_f, saturated_longs(FD(0)))                          \
     X(to_int64_d, saturated_longs(D(0)))                           \
-    X(to_int64_i, IL(0))                                           \
-    X(to_int64_u, IL(0) & 0xffffffff)                              \
     X(to_int64_b, BOOL64(0))                                       \
-    X(to_float_d, FLOATS(D(0)))                                    \
     X(to_float_l, longs_as_floats(L(0)))                           \
     X(to_int32_d, CONVERT(D(0), half_vi))                          \
     X(to_uint32_d, CONVERT(CONVERT(D(0), vi64), half_vu))          \
-    X(to_word_l, CONVERT(L(0), half_vi))                           \
     X(pow_f, FLOATS(float_power(FD(0), FD(1))))                    \
     X(floor_divide_i, whole_as_ints(floor_quotient(ID(0), ID(1)))) \
     X(remainder_i, whole_as_ints(floor_remainder(ID(0), ID(1))))   \

@@ -35,6 +35,7 @@ PLAN(Program, {
     i64 registers, register_bytes;
     i64 index_reg;  // -1 if the program does not use the element's index
     i64 streams;    // whether outputs bypass the caches; the task then ends with `finish_streams`
+    i64 fetches;    // see `fetch_part`; 0 for operands that are likely to be in the cache
     i64 inputs, outputs, constants, instructions;
     Operand operand[];  // the inputs and the outputs; then the constants; then the instructions
 });
@@ -103,8 +104,8 @@ static void run_instruction(const Instruction *step, char *const *value, char *t
     IN_FOURS(store(to + at, four_as_bools(AT(at, mask), AT(at + LANES, mask),                   \
                                           AT(at + 2 * LANES, mask), AT(at + 3 * LANES, mask))), \
              store_as(to + at, U8, (vf)(AT(at, mask) & 1)))
-#define STORE_WIDE(result)                   \
-    AT(at, const __auto_type lanes = result; \
+#define STORE_WIDE(place, result)               \
+    AT(place, const __auto_type lanes = result; \
        memcpy(to + i * (sizeof lanes / WIDE_LANES), &lanes, sizeof lanes))
 #define WIDE_MASK(result)                                         \
     ({                                                            \
@@ -127,9 +128,14 @@ static void run_instruction(const Instruction *step, char *const *value, char *t
     case DO_##name:                                                                \
         IN_FOURS(STORE_BYTES(many_bytes, result), STORE_BYTES(few_bytes, result)); \
         break;
-#define WIDE(name, result)                                       \
-    case DO_##name:                                              \
-        for (; at < count; at += WIDE_LANES) STORE_WIDE(result); \
+#define SHORT_WIDE(name, result)                                    \
+    case DO_##name:                                                 \
+        for (; at < count; at += LANES)                             \
+            UNROLLED(k, 2) STORE_WIDE(at + k * WIDE_LANES, result); \
+        break;
+#define LONG_WIDE(name, result)                                      \
+    case DO_##name:                                                  \
+        for (; at < count; at += WIDE_LANES) STORE_WIDE(at, result); \
         break;
 #define WIDE_TEST(name, result) TEST(name, WIDE_MASK(result))
     i64 at = 0;
@@ -138,7 +144,8 @@ static void run_instruction(const Instruction *step, char *const *value, char *t
         LONG_INSTRUCTIONS(LONG)
         TESTS(TEST)
         BYTE_INSTRUCTIONS(BYTES)
-        WIDE_INSTRUCTIONS(WIDE)
+        SHORT_WIDE_INSTRUCTIONS(SHORT_WIDE)
+        LONG_WIDE_INSTRUCTIONS(LONG_WIDE)
         WIDE_TESTS(WIDE_TEST)
     }
 #undef F
@@ -168,7 +175,8 @@ static void run_instruction(const Instruction *step, char *const *value, char *t
 #undef LONG
 #undef TEST
 #undef BYTES
-#undef WIDE
+#undef SHORT_WIDE
+#undef LONG_WIDE
 #undef WIDE_TEST
 }
 
@@ -184,6 +192,21 @@ INLINE int is_among(const char *at, char *const *places, i64 count) {
     return 0;
 }
 
+// A block is computed in steps that touch no new memory, during which the processor would fetch
+// nothing. So each of the first `fetches` steps asks for its part of the block after the next.
+static void fetch_part(const Program *p, const Grid *grids, i64 row, i64 col, i64 rows, i64 cols,
+                       int part) {
+    for (i64 i = 0; i < p->inputs + (p->streams ? 0 : p->outputs); i++) {
+        const Grid g = grid_from(grids[i], row, col);
+        const i64 span = rows == 1 ? cols : rows * g.row_stride;
+        if (g.col_stride != 1 || span <= 0 || span > 2 * rows * cols) continue;
+        const uint32_t bytes = span * width_of(g.dtype), parts = p->fetches;
+        for (uint32_t at = bytes * part / parts, end = bytes * (part + 1) / parts; at < end;
+             at += 64)
+            __builtin_prefetch(g.at + 2 * bytes + at, 0, 2);
+    }
+}
+
 // The block that an input's register holds. A broadcast input often has the same one next.
 typedef struct {
     const char *at;
@@ -196,6 +219,7 @@ static void run_block_after(Loaded *loaded, const Program *p, void *regs, const 
                             i64 row, i64 col, i64 rows, i64 cols, uint32_t index) {
     const i64 count = round_up(rows * cols, LANES);
     char *value[MAX_REGISTERS], *read[MAX_REGISTERS];
+    int part = 0;
     ROLLED for (i64 reg = 0; reg < p->registers; reg++) value[reg] =
         (char *)regs + reg * p->register_bytes;
     for (i64 i = 0; i < p->inputs; i++) {
@@ -205,6 +229,7 @@ static void run_block_after(Loaded *loaded, const Program *p, void *regs, const 
             value[o->reg] = from.at;
         } else if (!loaded || loaded[i].at != from.at || loaded[i].rows != rows ||
                    loaded[i].cols != cols) {
+            if (part < p->fetches) fetch_part(p, grids, row, col, rows, cols, part++);
             copy_block((Grid){value[o->reg], o->held, cols, 1}, from, rows, cols);
             if (loaded) loaded[i] = (Loaded){from.at, rows, cols};
         }
@@ -225,6 +250,7 @@ static void run_block_after(Loaded *loaded, const Program *p, void *regs, const 
             const int is_free = is_among(out.at, read, p->inputs) ? step == last : !p->streams;
             if (is_free && in_place(&p->operand[step->output], out, rows, cols)) to = out.at;
         }
+        if (part < p->fetches) fetch_part(p, grids, row, col, rows, cols, part++);
         run_instruction(step, value, to, count);
         value[step->reg] = to;
     }

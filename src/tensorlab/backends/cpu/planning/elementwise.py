@@ -14,8 +14,10 @@ from tensorlab.backends.cpu.native import ALL_CODES, CODES, PLANNERS, Target, pa
 from tensorlab.backends.cpu.planning.instructions import LEAVES, move, selected
 from tensorlab.backends.cpu.structs import Struct, fill, padded
 from tensorlab.core import dtypes
+from tensorlab.core.composites import EXPANSIONS
 from tensorlab.core.dtypes import DType
-from tensorlab.core.layout import Shape, collapse
+from tensorlab.core.expr import FLOAT_UNARY
+from tensorlab.core.layout import Layout, Shape, collapse
 from tensorlab.core.program import Program, Step
 from tensorlab.runtime.contract.kernels import Kernel, Launch, Request
 from tensorlab.runtime.work import moved
@@ -30,7 +32,9 @@ _LONGEST_BLOCK = 8192
 _BLOCK_BYTES = 24 << 10  # of all registers: most of a first-level cache
 _STREAMED_BYTES = 32 << 20  # in all operands: a last-level cache would not keep the outputs
 _LONG_ROW = 256  # enough to pay for a block of its own
+_FUNCTIONS = {*FLOAT_UNARY, *EXPANSIONS, "pow", "atan2", "rem"}  # which take many steps each
 _TILE = 32  # the side of a transposing block: whole cache lines in both directions
+_TILE_ROWS = 16  # a cache line of the transposed operand; the others are best read in long rows
 
 
 class Operand(NamedTuple):
@@ -89,8 +93,16 @@ def assemble(
     wide = any(step.dtype.itemsize == 8 for step in program.steps)
     if wide or any(x.dtype not in CODES for x in (*inputs, *outputs)):
         return None
-    assembled = _assembled(program, inputs, outputs, BLOCK, streams=False)
+    assembled = _assembled(program, inputs, outputs, _Pace(room=0))
     return assembled and assembled.struct
+
+
+class _Pace(NamedTuple):
+    """How a program goes through its operands."""
+
+    room: int  # the bytes for all registers, unless blocks of BLOCK need more
+    fetched: int = 0  # the longest block if the operands are to be fetched ahead, or else 0
+    streams: bool = False
 
 
 class _Assembled(NamedTuple):
@@ -99,12 +111,7 @@ class _Assembled(NamedTuple):
 
 
 def _assembled(
-    program: Program,
-    inputs: Sequence[Operand],
-    outputs: Sequence[Operand],
-    longest: int,
-    *,
-    streams: bool,
+    program: Program, inputs: Sequence[Operand], outputs: Sequence[Operand], pace: _Pace
 ) -> _Assembled | None:
     """The Program struct for these operands, or None if it needs too many registers.
 
@@ -154,13 +161,18 @@ def _assembled(
         for p in leaves
         if steps[p].op in ("const", "scalar")
     ]
-    block = min(max(_BLOCK_BYTES // held // BLOCK, 1) * BLOCK, longest)
+    passes = len(code) + sum(inputs[i].dtype.itemsize != size for i, (_, size) in loaded.items())
+    # A single pass walks through memory steadily, and the processor fetches ahead by itself.
+    fetches = min(passes, 2 * len(placed)) if pace.fetched and passes > 1 else 0
+    longest = pace.fetched if fetches else _LONGEST_BLOCK
+    block = min(max(pace.room // held // BLOCK, 1) * BLOCK, longest)
     struct = fill(
         "Program",
         registers=count,
         register_bytes=block * (1 if held == count else 4),
         index_reg=next((register[p] for p in leaves if steps[p].op == "index"), -1),
-        streams=streams,
+        streams=pace.streams,
+        fetches=fetches,
         inputs=len(loaded),
         outputs=len(outputs),
         constants=len(constants),
@@ -190,6 +202,16 @@ def _walk(request: Request) -> tuple[Shape, list[Shape], bool]:
     return shape, strides, bool(across)
 
 
+def _pace(target: Target, layouts: Sequence[Layout], across: bool) -> _Pace:
+    nbytes, widest = moved(layouts).bytes, max(x.dtype.itemsize for x in layouts)
+    room = _BLOCK_BYTES * (1 + across)  # a tile needs long rows, and many
+    if nbytes <= 2 * target.threads * target.cache_bytes:
+        return _Pace(room)
+    # Short blocks, so that memory and arithmetic take turns often.
+    fetched = _LONGEST_BLOCK if across else 4 * BLOCK // min(widest, 4)
+    return _Pace(room, fetched, streams=nbytes > _STREAMED_BYTES)
+
+
 def _only_copies(request: Request) -> bool:
     steps = request.attrs.steps
     return len(steps) == len(request.inputs) == len(request.outputs) == 1 and steps[0].op == "input"
@@ -203,20 +225,19 @@ def plan(target: Target, request: Request) -> Kernel | None:
         return None
     operands = [Operand(x.dtype, i, strides[i]) for i, x in enumerate(layouts)]
     count = len(request.inputs)
-    streams = not across and moved(layouts).bytes > _STREAMED_BYTES
-    longest = 2 * BLOCK if streams else _LONGEST_BLOCK  # short, so that reads and writes overlap
-    assembled = _assembled(
-        request.attrs, operands[:count], operands[count:], longest, streams=streams
-    )
+    pace = _pace(target, layouts, across)
+    assembled = _assembled(request.attrs, operands[:count], operands[count:], pace)
     if assembled is None:
         return None
     # `copy_block` converts between a short type and a word, or copies within one type.
     types = {x.dtype for x in layouts}
     copies = _only_copies(request) and (len(types) == 1 or any(x.itemsize >= 4 for x in types))
     rows, cols = shape[-2:]
-    copies = copies and not (streams and cols == request.outputs[0].size)
+    if pace.streams and cols == request.outputs[0].size and all(x.itemsize >= 4 for x in types):
+        copies = False  # only a program streams, and it leaves the bits of these types alone
     block = _LONGEST_BLOCK if copies else assembled.block
-    block_cols = min(cols, max(_TILE, block // rows) if across else block)
+    tile_cols = max(_TILE if copies else block // _TILE_ROWS, block // rows)
+    block_cols = min(cols, tile_cols if across else block)
     block_rows = min(rows, block // block_cols)
     # Operands are used where they lie in a block of whole vectors, if they have no gaps in it.
     whole = target.isa.lanes // math.gcd(block_cols, target.isa.lanes)
@@ -225,7 +246,8 @@ def plan(target: Target, request: Request) -> Kernel | None:
     elif whole < block_rows < rows:
         block_rows -= block_rows % whole
     blocks = math.prod(shape[:-2]) * parts_of(rows, block_rows) * parts_of(cols, block_cols)
-    weight = sum(1 + (x.dtype.itemsize == 8) for x in layouts) + len(request.attrs.steps) // 2
+    weight = sum(1 + (x.dtype.itemsize == 8) for x in layouts)
+    weight += sum(16 if step.op in _FUNCTIONS else 1 for step in request.attrs.steps) // 2
     struct = fill(
         "Elementwise",
         axes=len(shape),
