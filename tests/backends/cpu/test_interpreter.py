@@ -19,7 +19,8 @@ FRACTIONS = [-0.0, 0.1, -2.5, 1e-42, 3e38, np.inf, -np.inf, np.nan]
 def agrees(request, tools):
     """Checks that a function gives the bits that it gives on the `numpy` backend."""
     isa = list(tools.native.kernel_sets().values())[request.param]
-    backends = tools.GuardedBackend(tools.native.Target(isa, threads=3)), tl.get_backend("numpy")
+    target = tools.native.Target(isa, threads=3, cache_bytes=4096)  # larger operands are fetched
+    backends = tools.GuardedBackend(target), tl.get_backend("numpy")
 
     def check(function, *arrays):
         ours, wanted = (
@@ -123,6 +124,8 @@ def test_outputs_that_bypass_the_caches(agrees, monkeypatch):
         lambda x, y: x.astype("f8")[1:].copy(),
     ):
         agrees(function, x, y)
+    x, y = RNG.random((3, 70, 208), "f4"), RNG.random((3, 208, 70), "f4")
+    agrees(lambda x, y: x + y.mT, x, y)
 
 
 @pytest.mark.parametrize("name", ["log", "log1p", "log10", "sin", "tan"])
