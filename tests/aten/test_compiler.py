@@ -3,8 +3,8 @@
 import copy
 import gc
 import os
+import subprocess
 import sys
-import time
 import tomllib
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -274,19 +274,35 @@ def test_an_unknown_option_is_named(torch):
         compiled(lambda x: x + 1, options={"max_autotune": True})(torch.ones(1))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it lists the threads in /proc")
-def test_pytorchs_workers_do_not_spin_while_ours_work(torch):
-    fast, x, threads = compiled(lambda x: x + 1), torch.ones(1 << 18), torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        fast(x[:4])
-        x.sin()
-        workers = set(os.listdir("/proc/self/task"))
-        fast(x[:4])
-        deadline = time.monotonic() + 10
-        while workers <= set(os.listdir("/proc/self/task")):
-            assert time.monotonic() < deadline
-            time.sleep(0.01)
-        assert (x + 1).sum() == 2 * len(x) and torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(threads)
+_ON_PYTORCHS_THREADS = """
+import os, signal, torch
+import tensorlab as tl
+from tensorlab.aten.compiler import backend
+
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+torch.set_num_threads(2)
+x = torch.randint(-2, 3, (600, 600)).float()
+fast = torch.compile(lambda x: x @ x + 1, backend=backend)
+expected = x @ x + 1
+fast(x)
+before = threads()
+for count in (2, 1):  # teams that are smaller than the three threads that the kernels plan for
+    torch.set_num_threads(count)
+    assert torch.equal(fast(x), expected) and threads() == before
+torch.set_num_threads(2)
+if not os.fork():  # the child has none of the team's threads
+    signal.alarm(60)
+    os._exit(int((fast(x).numpy() != expected.numpy()).any()))
+assert os.wait()[1] == 0
+ours = tl.tensor(x.numpy(), device="cpu")
+ours @ ours
+assert len(threads() - before) == 2  # only now has the pool started its workers
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_kernels_run_on_pytorchs_threads(torch):
+    environment = os.environ | {"TENSORLAB_NUM_THREADS": "3"}
+    subprocess.run([sys.executable, "-c", _ON_PYTORCHS_THREADS], env=environment, check=True)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -78,14 +80,32 @@ def lend(x: Tensor) -> Any:
 
 
 @functools.cache
-def _pause() -> Any:
-    return getattr(ctypes.CDLL(private.openmp_library()), "omp_pause_resource_all", None)
+def _openmp() -> Any:
+    return ctypes.CDLL(private.openmp_library())
 
 
-def rest_pytorchs_threads() -> None:
-    """Stop OpenMP's idle workers, which spin for milliseconds on the cores that ours need.
+@functools.cache
+def _team() -> list[int | None]:
+    """The addresses of OpenMP's functions that our kernels need, where it exports them."""
+    found = [getattr(_openmp(), name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
+    return [ctypes.cast(function, ctypes.c_void_p).value for function in found]
 
-    Its next parallel loop starts them again. Our own idle workers yield to any other thread.
+
+@contextlib.contextmanager
+def sharing_cores(backend: Backend) -> Iterator[None]:
+    """Run the kernels on PyTorch's threads, which would otherwise spin on the cores that ours need.
+
+    Windows' OpenMP has no such entry. Its workers are stopped, and its next loop starts them again.
     """
-    if pause := _pause():
-        pause(1)  # omp_pause_soft, which keeps every setting
+    use_team = getattr(backend, "use_team", None)  # absent in an install without the C kernels
+    if use_team and all(_team()):
+        torch.get_num_threads()  # gives a new Python thread's team PyTorch's size
+        use_team(*_team())
+        try:
+            yield
+        finally:
+            use_team(0, 0)
+    else:
+        if pause := getattr(_openmp(), "omp_pause_resource_all", None):
+            pause(1)  # omp_pause_soft, which keeps every setting
+        yield

@@ -165,7 +165,12 @@ class Segment:
 
     def __call__(self, values: Sequence[Any], symbols: Symbols) -> list[Any]:
         sizes = self._formulas.values(symbols)
-        host.rest_pytorchs_threads()
-        with self._lock, use_backend(self._backend), changed(autocast=None), self._drawing():
+        with (
+            self._lock,
+            host.sharing_cores(self._backend),
+            use_backend(self._backend),
+            changed(autocast=None),
+            self._drawing(),
+        ):
             operands = map(operator.call, self._borrowers, values)
             return list(map(host.lend, self._function(sizes, *operands)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from tensorlab.backends.cpu import huge_pages
+from tensorlab.backends.cpu import _kernels, huge_pages
 from tensorlab.backends.cpu.machine import processor_name, thread_count
 from tensorlab.backends.cpu.native import PLANNERS, NativeBatch, Target, kernel_sets
 from tensorlab.backends.numpy.backend import HostBlock, NumpyBackend
@@ -43,6 +43,10 @@ class CpuBackend(NumpyBackend):
     def free_block(self, block: HostBlock) -> None:
         if isinstance(block, huge_pages.RegionBlock):
             block.release()
+
+    def use_team(self, parallel: int, thread_number: int) -> None:
+        """Run this thread's launches on an OpenMP team, as team.h says. Zeros end that."""
+        _kernels.use_team(parallel, thread_number)
 
     def plan(self, request: Request) -> Kernel | None:
         planner = PLANNERS.get(request.op)

@@ -8,6 +8,7 @@
 #include "lookups.h"
 #include "platform.h"
 #include "runtime.h"
+#include "team.h"
 
 // A launch with its buffers resolved. The addresses of its operands follow its scalars.
 typedef struct {
@@ -203,6 +204,13 @@ static PyObject *take_survey(PyObject *module, PyObject *is_on) {
                          last.span / 1e9);
 }
 
+static PyObject *choose_team(PyObject *module, PyObject *args) {
+    unsigned long long parallel, thread_number;
+    if (!PyArg_ParseTuple(args, "KK", &parallel, &thread_number)) return NULL;
+    use_team((Team){(void *)(uintptr_t)parallel, (void *)(uintptr_t)thread_number});
+    return Py_NewRef(Py_None);
+}
+
 // Every kernel set is built from the same text, so the baseline answers for all.
 static PyObject *struct_text(PyObject *module, PyObject *name) {
     const char *wanted = PyUnicode_AsUTF8AndSize(name, NULL);
@@ -228,6 +236,7 @@ static PyMethodDef methods[] = {
     {"bind", (PyCFunction)(void (*)(void))bind, METH_FASTCALL, "Resolve a launch for run_bound."},
     {"run_bound", run_bound, METH_O, "Run launches. Gives (position, index) for a bad index."},
     {"survey", take_survey, METH_O, "Turn it on or off. Gives (tasks, whole, busy, span) so far."},
+    {"use_team", choose_team, METH_VARARGS, "Give the addresses of a Team's functions, or zeros."},
     {"item_ids", item_ids, METH_VARARGS, "The ids of dict.get(d, key, default), as bytes."},
     {"class_ids", class_ids, METH_O, "The ids of the classes of weakly held objects, as bytes."},
     {"dict_ids", dict_ids, METH_O, "The ids of the __dict__ of weakly held objects, as bytes."},

@@ -2,6 +2,7 @@
 // started, so a worker that is asleep or descheduled delays nothing.
 #include "platform.h"
 #include "runtime.h"
+#include "team.h"
 
 // Long enough to bridge the Python between two ops; waking a sleeper costs far more than a spin.
 #define SPIN_NANOSECONDS 1000000
@@ -22,6 +23,8 @@ static struct {
 } pool = {.gate = NEW_GATE};
 
 static Key workspace_key;
+static _Thread_local Team team;
+static int is_child;  // GNU's OpenMP would wait for the threads that a fork has left behind
 
 void relax(unsigned spins) {
     pause_core();
@@ -73,7 +76,7 @@ static void reset_in_child(void) {
     atomic_store(&pool.unfinished, 0);
     atomic_store(&pool.busy, 0);
     atomic_store(&pool.sleepers, 0);
-    pool.started = 0;
+    pool.started = 0, is_child = 1;
     pool.gate = (Gate)NEW_GATE;
 }
 
@@ -108,9 +111,33 @@ static void survey_tasks(const Call *call, i64 count, Task *task, const Worker *
     survey.tasks += count, survey.busy += nanoseconds() - began, survey.span += span;
 }
 
+void use_team(Team chosen) { team = is_child ? (Team){0} : chosen; }
+
+typedef struct {
+    const Call *call;
+    Task *task;
+    i64 count;
+    int (*thread_number)(void);
+    _Alignas(64) _Atomic i64 next;
+} TeamJob;
+
+static void work_in_team(void *data) {
+    TeamJob *job = data;
+    const int slot = job->thread_number();
+    if (slot >= job->call->threads || !prepare_thread()) return;
+    const Worker worker = {slot, pages_of(workspace_key)};
+    for (i64 index; (index = atomic_fetch_add(&job->next, 1)) < job->count;)
+        job->task(job->call, index, &worker);
+}
+
 void parallel_for(const Call *call, i64 count, Task *task) {
     Worker self = {0, pages_of(workspace_key)};
     if (survey.is_on) return survey_tasks(call, count, task, &self);
+    if (count > 1 && call->threads > 1 && team.parallel) {
+        // The team keeps its usual size, since another would end or start threads.
+        TeamJob job = {call, task, count, team.thread_number};
+        return team.parallel(work_in_team, &job, 0, 0);
+    }
     // While another Python thread has the pool, this one works alone.
     if (count < 2 || call->threads < 2 || atomic_exchange(&pool.busy, 1)) {
         for (i64 index = 0; index < count; index++) task(call, index, &self);
