@@ -143,7 +143,8 @@ def _combined(roots: list[Expr]) -> list[Expr]:
     for node in ordered(roots):
         op, args, value = node.op, node.args, node.value
         for name, pattern in _patterns(op, node.dtype) if op in ("where", "and") else ():
-            if _matches(pattern, node, inputs := {}):
+            inputs: dict[int, Expr] = {}
+            if _matches(pattern, node, inputs):
                 op, args = name, tuple(inputs[i] for i in sorted(inputs))
                 break
         result = Expr(op, node.dtype, tuple(new[id(arg)] for arg in args), value)
