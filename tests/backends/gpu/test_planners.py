@@ -135,7 +135,8 @@ def test_a_dialect_takes_every_planned_setting_and_no_other(dialect):
     driver.limits = Limits(local_bytes=16 * 1024, argument_bytes=16 * 1024, buffers=16)
     with gpu_tour.low_thresholds():
         kernels = planned(lambda: [visit() for visit in gpu_tour.STOPS.values()], driver)
-    assert kernels.count(None) <= 2  # a norm's moments and a loss's totals take other fused ops
+    # A loss's totals take another fused op. Only cpu has `max_pool_of_planes` and `statistic`.
+    assert kernels.count(None) <= 3
     variants = {call.step.variant for kernel in filter(None, kernels) for call in kernel.calls}
     names = {variant.kernel for variant in variants} - {"custom"}
     if dialect is WGSL:  # it may lack a kernel, but has none that the planners do not ask for
