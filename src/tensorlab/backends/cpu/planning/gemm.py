@@ -26,6 +26,8 @@ GEMV_COLS = 16384  # of a task, so that its sums fit the workspace
 # These two, packed B and the epilogue's registers take under 1.6 MiB of a worker's 2 MiB.
 _KEPT_SUMS = 512 * 256  # floats that wait for the epilogue while the depth is worked through
 _MAX_DEPTH = 512  # words; a strip of A this deep fits the first-level cache
+# The second level of AMD's Zen to Zen 3, whose third gives B as fast as a narrow tile takes it.
+_ZEN_CACHE = 1 << 19
 CACHED_BYTES = 1 << 20  # smaller operands are likely to be in the cache already
 MIN_TASK_WORK = 1 << 18  # multiply-adds that are worth another thread
 
@@ -41,7 +43,10 @@ def _blocks(target: Target, p: Product, per_word: int, direct: bool, unit: bool)
     depth = even_block(p.k, _MAX_DEPTH * per_word // (1 if p.n <= 128 else 2), 2)
     if tile_cols <= 16 and p.a_strides[3] == 1 and p.k <= _MAX_DEPTH * 3 // 4:
         depth = round_up(p.k, 2)  # two short passes would cost more than the narrower blocks
-    widest = min(max(target.packed_words * per_word // depth, tile_cols), BLOCK)
+    words = target.packed_words
+    if tile_cols <= 16 and target.cache_bytes == _ZEN_CACHE:
+        words = _ZEN_CACHE // 4  # wider blocks read A less often
+    widest = min(max(words * per_word // depth, tile_cols), BLOCK)
     items = p.batch[0] * p.batch[1]
     threads = max(min(target.threads, items * p.m * p.n * p.k // MIN_TASK_WORK), 1)
     best = (math.inf, 0, 0)
