@@ -146,6 +146,17 @@ def test_threads_that_share_the_depth_of_a_quantized_product_change_no_bit(tools
     on_many_thread_counts(tools, products)
 
 
+def test_how_threads_group_masked_queries_changes_no_bit(tools):
+    data = np.random.default_rng(0).standard_normal((3, 1, 200, 1, 16))
+    keep = abs(np.arange(200) - np.arange(200)[:, None]) < 37
+
+    def attend(backend):
+        qkv, mask = (tl.tensor(x, device=backend) for x in (data, keep))
+        return tl.attention(*qkv, keep=mask).numpy()
+
+    on_many_thread_counts(tools, attend)
+
+
 @pytest.mark.parametrize("width", [64, 21])
 def test_threads_that_share_a_long_context_change_no_bit(tools, width):
     random = np.random.default_rng(0)

@@ -328,8 +328,11 @@ INLINE void each_pair(const Call *call, const Group *g, float *memory, const flo
         reach[first / TILE_COLS] = reach_of(g, first, pair_of(g, first).queries);
     Ahead ahead;
     Keys keys = {.ahead = &ahead};
-    for (i64 key = all.start; key < all.end; key += KEY_TILE) {
-        const i64 end = smaller(key + KEY_TILE, all.end), next = smaller(KEY_TILE, all.end - end);
+    // Tiles count from key 0 or a chunk's start, so a query's bits do not depend on its group.
+    const i64 origin = call->data[AT_CHOSEN] ? all.start : 0;
+    for (i64 key = all.start, end, due = 0; key < all.end; key = end, due += RESULTS_AHEAD) {
+        end = smaller(key + KEY_TILE - (key - origin) % KEY_TILE, all.end);
+        const i64 next = smaller(KEY_TILE, all.end - end);
         keys.k_finite = load_keys(memory, grid_from(k, key, 0), end - key, width);
         keys.v_finite =
             load_keys(memory + KEY_TILE * padded, grid_from(v, key, 0), end - key, width);
@@ -339,7 +342,6 @@ INLINE void each_pair(const Call *call, const Group *g, float *memory, const flo
         if (sums)
             want(&ahead, (Grid){(char *)(sums + end * padded), F32, sums_apart, 1}, 2,
                  next * padded);
-        const i64 due = (key - all.start) / KEY_TILE * RESULTS_AHEAD;
         for (i64 i = due; i < smaller(due + RESULTS_AHEAD, g->count); i++)
             want(&ahead, grid_from(results, g->row[i], 0), 1, width);
         for (i64 first = 0; first < g->count; first += TILE_COLS) {
