@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import tensorlab as tl
+from tensorlab.runtime.contract.quantized import SCHEMES
+from tensorlab.testing.cases.quantized import _loaded
 
 # m, k, n: several blocks each way, then tall, wide and deep ones with ragged edges.
 SHAPES = [(517, 1031, 523), (2503, 300, 70), (7, 130, 4099), (3, 8200, 67), (50, 20001, 33)]
@@ -155,6 +157,22 @@ def test_how_threads_group_masked_queries_changes_no_bit(tools):
         return tl.attention(*qkv, keep=mask).numpy()
 
     on_many_thread_counts(tools, attend)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_row_of_whole_blocks_has_the_same_bits_alone_and_among_eight(tools, scheme):
+    x = np.random.default_rng(0).standard_normal((8, 512)).astype(np.float32)
+    x[2, 5], x[5, 300] = np.inf, np.nan
+    backend = tools.backend.CpuBackend()
+    rows = tl.tensor(x, device=backend)
+    if SCHEMES[scheme].file_only:
+        packed = _loaded(scheme, 19, 512, backend)
+    else:
+        packed = tl.quantize(tl.randn((19, 512), device=backend), scheme)
+    alone = np.concatenate([tl.linear(rows[n : n + 1], packed).numpy() for n in range(8)])
+    assert np.isfinite(alone[[0, 1, 3, 4, 6, 7]]).all()
+    for m in (5, 8):
+        np.testing.assert_array_equal(tl.linear(rows[:m], packed).numpy(), alone[:m])
 
 
 @pytest.mark.parametrize("width", [64, 21])

@@ -33,6 +33,15 @@ INLINE Columns columns_of_task(const Projections *p, i64 task, i64 layer) {
     return columns_from(first, end - first);
 }
 
+// A read that starts in a new page takes about a microsecond, so let those of all layers overlap.
+static void want_layers(const Call *call, const Projections *p, i64 task) {
+    for (i64 n = 0; n < p->count; n++) {
+        const Columns c = columns_of_task(p, task, n);
+        if (c.count > 0 && p->layer[n].form != PLAIN)
+            want_parts(&(Call){p->layer + n, call->data + 3 * n}, c, 0, 1);
+    }
+}
+
 // If gated, the second result goes to the scratch.
 static void projections_task(const Call *call, i64 task, const Worker *worker) {
     const Projections *p = call->plan;
@@ -44,12 +53,14 @@ static void projections_task(const Call *call, i64 task, const Worker *worker) {
         char *const data[] = {call->data[0], own[0], own[1], own[2], results[n]};
         const Columns c = columns_of_task(p, task, n);
         if (c.count <= 0) continue;
-        if (q->form == PLAIN)
+        if (q->form == PLAIN) {
             plain_columns(&(Call){q, data}, c.first, c.count, worker->memory);
-        else
-            quantized_parts(&(Call){q, data}, c, 0, c.groups * q->parts, worker->memory,
-                            last && places_alike(last, q));
-        last = q->form == PLAIN ? NULL : q;
+            last = NULL;
+            continue;
+        }
+        quantized_parts(&(Call){q, data}, c, 0, c.groups * q->parts, worker->memory,
+                        last && places_alike(last, q));
+        last = q;
     }
     if (!p->gated) return;
     const Quantized *q = p->layer;

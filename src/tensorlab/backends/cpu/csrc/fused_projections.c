@@ -41,11 +41,13 @@ static void write_finished_heads(const Call *call, i64 task) {
 static void fused_projections_task(const Call *call, i64 task, const Worker *worker) {
     const FusedProjections *f = call->plan;
     const Projections *p = products_of(call);
-    char *const *extras = extras_of(call), *const *results = extras + (f->write.tokens ? FP_Q : FP_COS);
+    char *const *extras = extras_of(call);
+    char *const *results = extras + (f->write.tokens ? FP_Q : FP_COS);
     char *data[1 + 4 * MOST_LAYERS];
     const i64 inputs = extras - call->data;
     for (i64 i = 0; i < inputs; i++) data[i] = call->data[i];
     for (i64 i = 0; i < larger(p->count, 2); i++) data[inputs + i] = results[i];  // or the scratch
+    if (p->count > 1) want_layers(call, p, task);
     Worker rest = *worker;
     if (f->norm.rows) {  // it is small, so each task makes all of it
         char *const operands[] = {data[0], extras[FP_WEIGHT], extras[FP_BIAS], worker->memory};

@@ -106,7 +106,11 @@ INLINE Table table_for(const Quantized *q, const int form, const int pairs) {
 #endif
 }
 
-// A word's codes, each at the bottom of a byte, with other bits above it.
+// Whether the codes are 4 bits that are their own values. On AVX2, a loop that is compiled for a
+// Table of zeros then subtracts nothing.
+INLINE int is_bare(const Quantized *q) { return LANES == 8 && q->form == 4 && q->zero == 0; }
+
+// A word's codes, each at the bottom of a byte. Other bits lie above it, but for integers on AVX2.
 typedef struct {
     vu even, odd;
 } Codes;
@@ -121,6 +125,12 @@ INLINE vu with_high_nibbles(vu low, vu high) {
 
 // `high` is the last word of the unit, shifted to line up with `words`.
 INLINE Codes codes_of(vu words, vu high, const int form) {
+#if defined(AVX2)
+    const uint32_t high_bits = 0x10101010 * ((1 << form % 4) - 1);
+    if (form != NF4 && form != 8)
+        return (Codes){(words & 0x0f0f0f0f) | (high << 4 & high_bits),
+                       (words >> 4 & 0x0f0f0f0f) | (high & high_bits)};
+#endif
     if (!has_high_word(form)) return (Codes){words, words >> 4};
     return (Codes){with_high_nibbles(words, high << 4), with_high_nibbles(words >> 4, high)};
 }
@@ -139,13 +149,20 @@ INLINE vf code_value(Table table, Codes codes, const int i, const int form) {
     const vu upper = i < 4 ? code_at(codes, i % 2) << (16 - i / 2 * 8) : code_at(codes, i - 4);
     return (vf)_mm512_maskz_permutex2var_epi16(0xaaaaaaaa, (__m512i)table.low, (__m512i)upper,
                                                (__m512i)table.high);
-#else
-    if (form != NF4) return __builtin_convertvector((vi)code & ((1 << form) - 1), vf) - table.low;
-#if defined(AVX2)
+#elif defined(AVX2)
+    // A shuffle takes an inner byte in one instruction. An index with its top bit set gives zero.
+    const vu bytes = i % 2 ? codes.odd : codes.even;
+    const vu place = ((vu)lane_numbers() % 4 * 4 + i / 2) | 0x80808000;
+    const vu inner = (vu)_mm256_shuffle_epi8((__m256i)bytes, (__m256i)place);
+    if (form != NF4)
+        return __builtin_convertvector((vi)(i < 2 ? code & 255 : i < 6 ? inner : code), vf) -
+               table.low;
     return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(nf4_table), (__m256i)code),
                             _mm256_permutevar8x32_ps(load(nf4_table + 8), (__m256i)code),
                             (vf)(codes.even << (28 - 4 * i)));
-#elif defined(NEON)
+#else
+    if (form != NF4) return __builtin_convertvector((vi)code & ((1 << form) - 1), vf) - table.low;
+#if defined(NEON)
     const uint8_t *bytes = (const uint8_t *)nf4_table;
     const uint8x16x4_t all = {
         {vld1q_u8(bytes), vld1q_u8(bytes + 16), vld1q_u8(bytes + 32), vld1q_u8(bytes + 48)}};

@@ -86,10 +86,9 @@ INLINE void add_word(FewSums sum, const PackedRows *weight, i64 word, vu *high, 
 }
 
 // Adds to the totals of as many vectors from `vector` on as are taken at once.
-INLINE void few_dots_as(const FewRows *job, const i64 vector, const int form, const int pairs,
-                        const int rows) {
+INLINE void few_dots_as(const FewRows *job, const i64 vector, Table table, const int form,
+                        const int pairs, const int rows) {
     const Quantized *q = job->q;
-    const Table table = table_for(q, form, pairs);
     const int vectors = vectors_at_once(rows), turns = turns_of(rows);
     const i64 block_words = q->block_words;
     const i64 words = smaller(q->words, q->lead + job->end * block_words);
@@ -137,12 +136,14 @@ INLINE void few_dots_as(const FewRows *job, const i64 vector, const int form, co
 
 INLINE void few_dots_of(const FewRows *job, const int form, const int pairs) {
     const i64 rows = job->q->block_m;
-    if (rows == 1) return few_dots_as(job, 0, form, pairs, 1);
+    const Table table = table_for(job->q, form, pairs);
+    if (rows == 1 && form == 4 && is_bare(job->q)) return few_dots_as(job, 0, (Table){0}, 4, 0, 1);
+    if (rows == 1) return few_dots_as(job, 0, table, form, pairs, 1);
     _Pragma("GCC unroll 1") for (i64 v = 0; v < FEW_VECTORS; v += vectors_at_once(4)) {
         if (rows == 4 || FEW_ROWS == 4)
-            few_dots_as(job, v, form, pairs, 4);
+            few_dots_as(job, v, table, form, pairs, 4);
         else
-            few_dots_as(job, v, form, pairs, FEW_ROWS);
+            few_dots_as(job, v, table, form, pairs, FEW_ROWS);
     }
 }
 
@@ -157,14 +158,27 @@ OUT_OF_LINE void few_dots(const FewRows *job) {
 
 #if defined(NEON)
 #include "quantized_bytes.c"
+#elif defined(AVX2)
+#include "quantized_crossed.c"
 #endif
+
+INLINE void widen_row(float *to, const char *x, const i64 dtype, i64 row, i64 count) {
+    const Line from = row_of(x, dtype, row, count);
+    i64 i = 0;
+    for (; i + LANES <= count; i += LANES)
+        store(to + i, load_as(from.at + i * width_of(dtype), dtype));
+    if (i < count) store(to + i, get(from, i));
+}
 
 // Puts row `row` of x, or zeros if there is none, in its place among the runs and the block sums.
 static void place_row(const Call *call, i64 row, float *plain, float *runs, float *sums) {
     const Quantized *q = call->plan;
-    const Line from = row_of(call->data[0], q->dtype, row, row < q->m ? q->k : 0);
-    const i64 padded = round_up(q->k, 32), rows = q->block_m;
-    EACH_VECTOR(i, padded + LANES) store(plain + i, i < from.count ? get(from, i) : (vf){0});
+    const i64 padded = round_up(q->k, 32), rows = q->block_m, count = row < q->m ? q->k : 0;
+#define AS(dtype_) \
+    if (q->dtype == dtype_) widen_row(plain, call->data[0], dtype_, row, count);
+    AS(F32) AS(BF16) AS(F16)
+#undef AS
+    for (i64 i = round_up(count, LANES); i < padded + LANES; i += LANES) store(plain + i, (vf){0});
     for (i64 block = 0; q->offsets && block < q->blocks; block++) {
         const i64 first = block * q->block, count = smaller(q->block, q->k - first);
         vf sum = {0};
@@ -186,7 +200,8 @@ static void place_row(const Call *call, i64 row, float *plain, float *runs, floa
         return;
     }
 #endif
-    EACH_VECTOR(i, padded) store(runs + i / X_RUN * X_RUN * rows + i % X_RUN, load(plain + i));
+    for (i64 i = 0; i < padded; i += X_RUN)
+        UNROLLED(v, X_RUN / LANES) store(runs + i * rows + v * LANES, load(plain + i + v * LANES));
 }
 
 // `count` columns from `first` on, in groups. A group's vectors are `gap` columns apart: they share
@@ -212,24 +227,39 @@ INLINE void find_group(FewRows *job, const Call *call, Columns c, i64 group) {
                                      larger(column_of(c, group, v), column_of(c, group, 0)));
 }
 
-// Adds up a group's parts in order, and stores the results. `totals` is [strips of x, parts].
-INLINE void finish_group(const Call *call, Columns c, i64 group, FewTotals *totals) {
+// Adds up the parts of vector `v`, and stores the results from column `at` on. Unless `is_whole`,
+// they may reach past the last column.
+INLINE void finish_vector(const Call *call, FewTotals *totals, i64 v, i64 at, const i64 dtype,
+                          const int is_whole) {
     const Quantized *q = call->plan;
-    for (i64 top = 0; top < q->m; top += q->block_m, totals += q->parts)
-        for (i64 v = 0, at; v < FEW_VECTORS && (at = column_of(c, group, v)) >= 0; v++) {
-            const vf bias = q->bias_dtype < 0
-                                ? (vf){0}
-                                : get(row_of(call->data[3], q->bias_dtype, 0, q->n), at);
-            for (i64 r = 0; r < smaller(q->block_m, q->m - top); r++) {
-                vf y = totals[0][r][v];
-                for (i64 part = 1; part < q->parts; part++) y += totals[part][r][v];
-                y += bias;
-                if (q->adds)
-                    y = rounded_to(y, q->dtype) +
-                        get(row_of(call->data[QUANTIZED_ADDEND], q->dtype, top + r, q->n), at);
-                put(row_of(call->data[4], q->dtype, top + r, q->n), at, y);
-            }
-        }
+    const i64 m = q->m, n = q->n, rows = q->block_m, parts = q->parts;
+    const i64 count = is_whole ? LANES : n - at;
+    const Grid ys = grid_from((Grid){call->data[4], dtype, n, 1}, 0, at);
+    Grid addends = {NULL, dtype, n, 1};
+    if (q->adds) addends.at = call->data[QUANTIZED_ADDEND] + at * width_of(dtype);
+    const vf bias =
+        q->bias_dtype < 0 ? (vf){0} : get(row_of(call->data[3], q->bias_dtype, 0, n), at);
+    for (i64 row = 0, r = 0; row < m; row++, r++) {
+        if (r == rows) r = 0, totals += parts;
+        vf y = totals[0][r][v];
+        for (i64 part = 1; part < parts; part++) y += totals[part][r][v];
+        y += bias;
+        if (addends.at) y = rounded_to(y, dtype) + get(line_of(addends, row, count), 0);
+        put(line_of(ys, row, count), 0, y);
+    }
+}
+
+// `totals` is [strips of x, parts].
+OUT_OF_LINE void finish_group(const Call *call, const Columns *c, i64 group, FewTotals *totals) {
+    const Quantized *q = call->plan;
+    for (i64 v = 0, at; v < FEW_VECTORS && (at = column_of(*c, group, v)) >= 0; v++) {
+        if (q->dtype == F32 && at + LANES <= q->n)
+            finish_vector(call, totals, v, at, F32, 1);
+        else if (q->dtype == BF16 && at + LANES <= q->n)
+            finish_vector(call, totals, v, at, BF16, 1);
+        else
+            finish_vector(call, totals, v, at, q->dtype, 0);
+    }
 }
 
 // What the tasks that share a group keep in the scratch memory.
@@ -250,8 +280,27 @@ INLINE void start_shared_groups(const Quantized *q, char *scratch) {
 
 // Whether place_row does the same for two layers that read one x.
 INLINE int places_alike(const Quantized *a, const Quantized *b) {
+#if defined(AVX2)
+    if (crosses_rows(a) != crosses_rows(b)) return 0;
+#endif
     return a->block == b->block && a->offsets == b->offsets && a->pairs == b->pairs &&
            a->byte_dot == b->byte_dot && (!a->byte_dot || (a->form == 8) == (b->form == 8));
+}
+
+// Asks for the start of what quantized_parts will read from `begin` on, since its loops ask only
+// for what lies ahead. With `is_early`, only for enough to have the pages looked up.
+static void want_parts(const Call *call, Columns c, i64 begin, int is_early) {
+    const Quantized *q = call->plan;
+    const i64 part = begin % q->parts, share = is_early ? 8 : 1;
+    const i64 first = part * parts_of(q->blocks, q->parts) * q->block_words - WORDS_AHEAD;
+    FewRows job = {.q = q};
+    find_group(&job, call, c, begin / q->parts);
+    for (i64 v = 0; v < FEW_VECTORS; v += parts_of(CODE_PANEL, LANES)) {
+        const char *scales = job.weight[v].scales +
+                             part * q->scales / q->parts * CODE_PANEL * width_of(q->scale_dtype);
+        for (i64 at = 0; at < SCALES_AHEAD / share; at += 64) __builtin_prefetch(scales + at);
+        for (i64 i = 0; i < WORDS_AHEAD / share; i++) want_word(job.weight[v], first + i);
+    }
 }
 
 // Computes the parts from `begin` up to `end`, counted through all the groups of `c`, which is the
@@ -265,20 +314,16 @@ static void quantized_parts(const Call *call, Columns c, i64 begin, i64 end, cha
     i64 group = begin / parts, part = begin % parts;
     float *plain = (float *)memory, *runs = plain + padded + 16, *sums = runs + all_rows * padded;
     FewRows job = {.q = q, .scales = (vf *)(sums + round_up(all_rows * q->blocks, 16))};
-    find_group(&job, call, c, group);
-    for (i64 v = 0; v < FEW_VECTORS; v += parts_of(CODE_PANEL, LANES)) {  // come while x is placed
-        const char *scales =
-            job.weight[v].scales + part * q->scales / parts * CODE_PANEL * width_of(q->scale_dtype);
-        for (i64 at = 0; at < SCALES_AHEAD; at += 64) __builtin_prefetch(scales + at);
-        for (i64 word = -WORDS_AHEAD; word < 0; word++)
-            want_word(job.weight[v], part * part_blocks * q->block_words + word);
-    }
+    want_parts(call, c, begin, 0);
     FewTotals *own = (FewTotals *)(job.scales + q->blocks * FEW_VECTORS);
     for (i64 top = 0; !is_placed && top < all_rows; top += rows)
         for (i64 r = 0; r < rows; r++)
             place_row(call, top + r, plain,
                       runs + top * padded + r * (q->byte_dot ? padded : X_RUN),
                       sums + top * q->blocks + r);
+#if defined(AVX2)
+    if (!is_placed && crosses_rows(q)) transpose_runs(runs, all_rows / rows * padded / X_RUN);
+#endif
 
     for (; group * parts < end; group++, part = 0) {
         const i64 last = smaller(end - group * parts, parts), mine = last - part;
@@ -296,12 +341,17 @@ static void quantized_parts(const Call *call, Columns c, i64 begin, i64 end, cha
                     byte_dots(&job, smaller(rows, q->m - top));
                     continue;
                 }
+#elif defined(AVX2)
+                if (crosses_rows(q)) {
+                    for (i64 v = 0; v < FEW_VECTORS; v++) crossed_dots(&job, v);
+                    continue;
+                }
 #endif
                 few_dots(&job);
             }
         }
         if (!shared || atomic_fetch_add(&shared->done, mine) + mine == parts)
-            finish_group(call, c, group, totals);
+            finish_group(call, &c, group, totals);
     }
 }
 
