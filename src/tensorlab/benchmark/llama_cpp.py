@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorlab.backends.gpu.cache import cache_folder
+from tensorlab.benchmark.workload import UnavailableError
 from tensorlab.io.safetensors import Reader
 from tensorlab.models.families import family_of
 from tensorlab.models.families.llama import LlamaConfig
@@ -80,6 +82,9 @@ def mixed_file(model: str, kind: str) -> Path:
     """The file that llama.cpp's quantizer makes. It is kept, so that all contenders read it."""
     path = cache_folder() / f"{model.replace('/', '--')}-{kind}.gguf"
     if not path.is_file():
+        for name in ("llama_cpp", "gguf"):
+            if importlib.util.find_spec(name) is None:
+                raise UnavailableError(f"making the {kind} file needs {name}")
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             _convert(model, kind, folder).replace(path)

@@ -88,7 +88,7 @@ def _llama_cpp(settings: Settings, precision: _Precision) -> Trial:
 def _workload(job: str, summary: str, sizes: dict[str, int], name: str) -> Workload:
     precision = _PRECISIONS[name]
     ours, theirs = (partial(setup, precision=precision) for setup in (_tensorlab, _llama_cpp))
-    needs = (*_IMPORTS, *peers.TENSORLAB_COMPILED, *_LLAMA_CPP * precision.same_file)
+    needs = (*_IMPORTS, *peers.TENSORLAB_COMPILED)
     halves = partial(_tensorlab, precision=precision._replace(dtype="bfloat16"))
     return Workload(
         name=f"{job}-{name}",
@@ -119,7 +119,7 @@ def _batch_trial(settings: Settings, precision: _Precision, together: bool) -> T
 
 def _batch_workload(name: str) -> Workload:
     precision = _PRECISIONS[name]
-    needs = (*_IMPORTS, *peers.TENSORLAB_COMPILED, *_LLAMA_CPP * precision.same_file)
+    needs = (*_IMPORTS, *peers.TENSORLAB_COMPILED)
     return Workload(
         name=f"batch-{name}",
         summary="SmolLM2-135M, greedy replies to several prompts: at once, and one after another",
