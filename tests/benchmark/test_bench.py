@@ -1,5 +1,6 @@
 import json
 import statistics
+from array import array
 
 import pytest
 from support import require_module
@@ -156,6 +157,20 @@ def test_kernels_are_listed_by_their_loss():
         ["far", "3", "500", "ms", "33.3%", "read", "40%", "20.0%"],
         ["near", "1", "1.00", "s", "66.7%", "FMA", "90%", "6.7%"],
     ]
+
+
+def test_a_survey_counts_a_slow_task_but_not_one_interruption(tools, monkeypatch):
+    # Three tasks on two threads. The last is slow, and the first is held up in one round.
+    logs = iter([[1, 1, 3], [90, 1, 3], [1, 1, 3]])
+
+    def survey(is_on):
+        seconds = [] if is_on else next(logs)
+        return sum(seconds) + 0.5, array("q", [2, 3, *(10**9 * x for x in seconds)]).tobytes()
+
+    x = tl.zeros(4, device=tools.backend.CpuBackend())
+    monkeypatch.setattr(tools.native._kernels, "survey", survey)
+    (row,) = kernel_rows(lambda: x + x, 3, surveys=True)
+    assert (row.tasks, row.seconds, row.serial_seconds, row.span_seconds) == (3, 5.5, 0.5, 4)
 
 
 @pytest.mark.parametrize("threads", [16, 64])

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import heapq
 import statistics
 import time
-from collections import defaultdict
+from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +49,7 @@ class _Stopwatch(Observer):
         from tensorlab.backends.cpu import _kernels
 
         self.take_survey, self._surveys = _kernels.survey, surveys
-        self.timed: list[tuple[Launch, float, tuple[int, float, float, float]]] = []
+        self.timed: list[tuple[Launch, float, tuple[float, bytes]]] = []
 
     def before_launch(self, backend: Backend, launch: Launch) -> None:
         self.take_survey(self._surveys)
@@ -61,27 +63,58 @@ class _Stopwatch(Observer):
             self.timed.append((kept, seconds, self.take_survey(False)))
 
 
+def _split(log: bytes) -> tuple[tuple[tuple[int, int], ...], list[float]]:
+    """The threads and the task count of each parallel loop in a survey, and all tasks' seconds."""
+    numbers, loops, at = array("q", log), [], 0
+    seconds: list[float] = []
+    while at < len(numbers):
+        threads, count = numbers[at : at + 2]
+        loops.append((threads, count))
+        seconds += (x / 1e9 for x in numbers[at + 2 : at + 2 + count])
+        at += 2 + count
+    return tuple(loops), seconds
+
+
+def span_of(tasks: list[float], threads: int) -> float:
+    """The time that tasks take if each goes to the first thread that comes free."""
+    ends = [0.0] * threads
+    for seconds in tasks:
+        heapq.heapreplace(ends, ends[0] + seconds)
+    return max(ends)
+
+
 def kernel_rows(run: Callable[[], Any], rounds: int, *, surveys: bool) -> list[KernelRow]:
-    """A row for each kernel of `run`, with the median times of `rounds` calls."""
-    samples: defaultdict[str, list[KernelRow]] = defaultdict(list)
-    for _ in range(rounds):
+    """A row for each kernel of `run`. Each launch and each task has its median time of `rounds`.
+
+    The medians come before the tasks are dealt out. A timer interrupts all cores at once, so one
+    that hits a task in one round must not count as a wait for all the other threads.
+    """
+    launches: dict[Any, Launch] = {}  # those of the first round
+    samples: defaultdict[Any, list[list[float]]] = defaultdict(list)
+    for number in range(rounds):
         with observing(watch := _Stopwatch(surveys)):
             run()
-        rows: dict[str, KernelRow] = {}
-        for launch, seconds, (tasks, whole, busy, span) in watch.timed:
-            seconds = whole or seconds  # a survey leaves out the Python round a kernel
-            name, work = _name_of(launch), launch_work(launch)
-            row = rows.setdefault(name, KernelRow(name))
-            row.launches += 1
-            row.flops += work.flops
-            row.bytes += work.bytes
-            row.seconds += seconds
-            row.tasks += tasks
-            row.serial_seconds += (seconds - busy) * surveys
-            row.span_seconds += span
-        for name, row in rows.items():
-            samples[name].append(row)
-    for first, *later in samples.values():
-        for field in ("seconds", "serial_seconds", "span_seconds"):
-            setattr(first, field, statistics.median(getattr(x, field) for x in (first, *later)))
-    return [rows[0] for rows in samples.values()]
+        seen: Counter[str] = Counter()
+        for launch, seconds, (whole, log) in watch.timed:
+            name, (loops, tasks) = _name_of(launch), _split(log)
+            seen[name] += 1
+            key = name, loops, seen[name]
+            # A survey leaves out the Python round a kernel.
+            samples[key].append([(whole or seconds) - sum(tasks), *tasks])
+            if number == 0:
+                launches[key] = launch
+    rows: dict[str, KernelRow] = {}
+    for key, launch in launches.items():
+        (name, loops, _), work = key, launch_work(launch)
+        rest, *tasks = map(statistics.median, zip(*samples[key], strict=True))
+        row = rows.setdefault(name, KernelRow(name))
+        row.launches += 1
+        row.flops += work.flops
+        row.bytes += work.bytes
+        row.seconds += rest + sum(tasks)
+        row.tasks += len(tasks)
+        row.serial_seconds += rest * surveys
+        for threads, count in loops:
+            row.span_seconds += span_of(tasks[:count], threads)
+            del tasks[:count]
+    return list(rows.values())

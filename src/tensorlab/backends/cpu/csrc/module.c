@@ -200,8 +200,9 @@ static PyObject *run_bound(PyObject *module, PyObject *list) {
 static PyObject *take_survey(PyObject *module, PyObject *is_on) {
     const Survey last = survey;
     survey = (Survey){.is_on = is_on == Py_True};
-    return Py_BuildValue("Lddd", (long long)last.tasks, last.whole / 1e9, last.busy / 1e9,
-                         last.span / 1e9);
+    PyObject *log = PyBytes_FromStringAndSize((const char *)last.log, last.length * sizeof(i64));
+    free(last.log);
+    return Py_BuildValue("dN", last.whole / 1e9, log);
 }
 
 static PyObject *choose_team(PyObject *module, PyObject *args) {
@@ -235,8 +236,8 @@ static PyMethodDef methods[] = {
     {"runner", runner, METH_O, "A function that runs a prepared kernel, which is its __self__."},
     {"bind", (PyCFunction)(void (*)(void))bind, METH_FASTCALL, "Resolve a launch for run_bound."},
     {"run_bound", run_bound, METH_O, "Run launches. Gives (position, index) for a bad index."},
-    {"survey", take_survey, METH_O, "Turn it on or off. Gives (tasks, whole, busy, span) so far."},
     {"use_team", choose_team, METH_VARARGS, "Give the addresses of a Team's functions, or zeros."},
+    {"survey", take_survey, METH_O, "Turn it on or off. Gives (whole, log) so far."},
     {"item_ids", item_ids, METH_VARARGS, "The ids of dict.get(d, key, default), as bytes."},
     {"class_ids", class_ids, METH_O, "The ids of the classes of weakly held objects, as bytes."},
     {"dict_ids", dict_ids, METH_O, "The ids of the __dict__ of weakly held objects, as bytes."},

@@ -97,18 +97,14 @@ int prepare_thread(void) {
 Survey survey;
 
 static void survey_tasks(const Call *call, i64 count, Task *task, const Worker *self) {
-    i64 ends[MAX_THREADS] = {0}, span = 0;
-    const i64 began = nanoseconds();
-    for (i64 index = 0; index < count; index++) {
-        i64 *first_free = ends;
-        for (i64 *end = ends; end < ends + call->threads; end++)
-            if (*end < *first_free) first_free = end;
-        const i64 start = nanoseconds();
+    i64 *log = realloc(survey.log, (survey.length + 2 + count) * sizeof *log);
+    if (!log) abort();  // only a benchmark comes here
+    survey.log = log, log += survey.length, survey.length += 2 + count;
+    *log++ = call->threads, *log++ = count;
+    for (i64 index = 0, start = nanoseconds(); index < count; start += log[index++]) {
         task(call, index, self);
-        *first_free += nanoseconds() - start;
-        if (*first_free > span) span = *first_free;
+        log[index] = nanoseconds() - start;
     }
-    survey.tasks += count, survey.busy += nanoseconds() - began, survey.span += span;
 }
 
 void use_team(Team chosen) { team = is_child ? (Team){0} : chosen; }

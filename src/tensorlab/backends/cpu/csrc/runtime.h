@@ -71,13 +71,12 @@ void parallel_for(const Call *call, i64 count, Task *task);
 // the next it meets the same part of an operand, which is still in its cache.
 void parallel_for_shares(const Call *call, i64 count, Task *task);
 
-// While it is on, `parallel_for` runs each task on the caller's thread and times it, to work out
-// how the call would go with a core for each of its threads. Times are in nanoseconds.
+// While it is on, `parallel_for` runs each task on the caller's thread and times it, so that one
+// can work out how the call would go with a core for each of its threads. Times are in nanoseconds.
 typedef struct {
     int is_on;
-    i64 tasks, busy;
-    i64 span;   // from the first start to the last end
-    i64 whole;  // of the kernels, with what they do outside their tasks
+    i64 *log, length;  // for each `parallel_for`: its threads, its count, and the time of each task
+    i64 whole;         // of the kernels, with what they do outside their tasks
 } Survey;
 
 extern Survey survey;
