@@ -88,7 +88,7 @@ def _openmp() -> Any:
 def _team() -> list[int | None]:
     """The addresses of OpenMP's functions that our kernels need, where it exports them."""
     found = [getattr(_openmp(), name, None) for name in ("GOMP_parallel", "omp_get_thread_num")]
-    return [ctypes.cast(function, ctypes.c_void_p).value for function in found]
+    return [function and ctypes.cast(function, ctypes.c_void_p).value for function in found]
 
 
 @contextlib.contextmanager
