@@ -182,3 +182,20 @@ def test_a_replay_still_checks_indices_and_heeds_autocast(device):
         tl.take(x, tl.tensor([2]), 0)
     with tl.autocast():
         assert (x @ x).dtype == tl.bfloat16
+
+
+@pytest.mark.parametrize("patience", [0, 100])  # recorded, and only counted
+def test_a_users_op_does_not_keep_its_model_alive(device, monkeypatch, patience):
+    class Model:
+        def __init__(self):
+            self.weight, self.slope = values(64, requires_grad=True), 0.5
+            self.activation = tl.elementwise(lambda x: x * self.slope)
+
+    monkeypatch.setattr(replays, "PATIENCE", patience)
+    model = Model()
+    for _ in range(3):
+        model.activation(model.weight).sum().backward()
+    assert model.weight.grad.tolist() == [1.5] * 64
+    del model
+    gc.collect()
+    assert device.stats().live_bytes == 0

@@ -153,7 +153,7 @@ class Formula:
         self.__name__ = name or str(getattr(function, "__name__", "elementwise")).strip("_")
         self.function = function
         self._traces: dict[tuple[Any, ...], _Trace] = {}
-        self._direct = self._called  # one object, which a cache finds by identity
+        self._direct: Callable[..., Tensor] = self._called  # one object, for a cache to find
 
     def __repr__(self) -> str:
         return f"<elementwise function {self.__name__}>"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +41,12 @@ def elementwise(function: Callable[..., Any]) -> Formula:
 
 class _UserFormula(Formula):
     """Takes its arguments by name too, as the function did."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        super().__init__(function, name)
+        # Recordings outlive the op, and must not keep what the function refers to, such as a model.
+        itself: Any = weakref.ref(self)
+        self._direct = lambda *args: itself()._called(*args)
 
     def __call__(self, *args: Any, **named: Any) -> Tensor:
         if named:
