@@ -324,10 +324,10 @@ INLINE void copy_elements(void *to, i64 to_stride, const void *from, i64 from_st
         copy_as(to, to_stride, from, from_stride, count, 4);
     else if (width == 2)
         copy_as(to, to_stride, from, from_stride, count, 2);
-    else if (width == 1)
-        copy_as(to, to_stride, from, from_stride, count, 1);
-    else
+    else if (width > 4)
         copy_as(to, to_stride, from, from_stride, count, 8);
+    else
+        copy_as(to, to_stride, from, from_stride, count, 1);
 }
 
 // The first `count` lanes, from elements `stride` apart; zeros in the rest.
@@ -357,7 +357,7 @@ OUT_OF_LINE void store_slowly(char *at, i64 dtype, i64 stride, i64 count, vf x) 
         return;
     }
 #endif
-    copy_elements(at, stride, &lanes, 1, count, width_of(dtype));
+    copy_elements(at, stride, &lanes, 1, count, smaller(width_of(dtype), sizeof(float)));
 }
 
 // `count` elements of any type, `stride` apart.
