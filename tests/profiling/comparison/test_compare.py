@@ -31,7 +31,8 @@ class Spoiled(NumpyBackend):
 
 
 def scale(out):
-    out *= 1.002
+    if out.dtype != bool:
+        out *= 1.002
 
 
 def last_element(value):
