@@ -105,5 +105,7 @@ def test_every_op_has_its_second_derivative(op):
 @pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_fused_kernels_give_the_same(backend, op):
-    count = 1 if compiles_kernels(backend) and not EXHAUSTIVE else 5
-    check_op(op, backend, tl.float32, 1e-3, count)
+    is_sampled = compiles_kernels(backend) and not EXHAUSTIVE
+    if is_sampled and op not in ("attention", "layer_norm", "softmax", "cross_entropy", "linear"):
+        pytest.skip("builds many kernels; set TENSORLAB_TEST_EXHAUSTIVE")
+    check_op(op, backend, tl.float32, 1e-3, 1 if is_sampled else 5)

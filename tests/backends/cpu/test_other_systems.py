@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from support import ROOT, require, require_module
+from support import EXHAUSTIVE, ROOT, require, require_module
 
 import tensorlab as tl
 
@@ -32,6 +32,8 @@ def cross_build(system, processor, include, prefix, library):
 
 @pytest.mark.parametrize(("processor", "code"), [("x86_64", 0x01000007), ("arm64", 0x0100000C)])
 def test_the_extension_links_for_macos(tmp_path, processor, code):
+    if processor == "x86_64" and not EXHAUSTIVE:  # the Windows build compiles the same kernels
+        pytest.skip("set TENSORLAB_TEST_EXHAUSTIVE")
     library = tmp_path / "_kernels.abi3.so"
     cross_build("darwin", processor, sysconfig.get_path("include"), None, library)
     assert struct.unpack_from("<2I", library.read_bytes()) == (0xFEEDFACF, code)

@@ -1,8 +1,8 @@
 """The vendors' own compilers take every kernel, and fit it in registers.
 
-Each architecture gets every kernel in each of its tile sizes, and a twelfth of the variants that
-between them use every type, setting and function. TENSORLAB_TEST_EXHAUSTIVE=1 gives each
-architecture all variants, which takes many minutes.
+Each architecture but sm_86 and sm_89 gets every kernel in each of its tile sizes, and a twelfth of
+the variants that between them use every type, setting and function. TENSORLAB_TEST_EXHAUSTIVE=1
+gives every architecture all variants, which takes many minutes.
 """
 
 import functools
@@ -86,6 +86,8 @@ def test_every_kernel_compiles_without_spills(hip):
 
     spills = []
     for number, architecture in enumerate(ARCHITECTURES[hip], 5 * hip):
+        if architecture in ("sm_86", "sm_89") and not EXHAUSTIVE:
+            continue  # a thread has the same registers as on sm_80
         chosen = share(texts, number)
         assert list(usage_of(chosen[0], architecture)) == [name_of(chosen[0])]  # as it is, alone
         usage = usage_of(kernels.join(chosen), architecture)

@@ -29,7 +29,7 @@ def test_cuda():
 
 def test_cuda_without_fast_paths(monkeypatch):
     monkeypatch.setenv("TENSORLAB_FAST_PATHS", "0")
-    small = not EXHAUSTIVE  # `opencl` has these plans too
+    small = not EXHAUSTIVE  # `webgpu` has these plans too
     kernels.build(texts_of(conformance.select(small=small)), hip=False)
     backend = open_on(Machine())
     tl.testing.assert_conforms(backend, small=small)
