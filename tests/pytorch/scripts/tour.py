@@ -258,7 +258,7 @@ def triton():
         Path(folder, "triton", "runtime").mkdir(parents=True)
         Path(folder, "triton", "runtime", "jit.py").write_text("class JITFunction: run = print")
         sys.path.insert(0, folder)
-        importlib.import_module("triton.runtime.jit").JITFunction().run()
+        importlib.import_module("triton.runtime.jit").JITFunction.run(None)
 
 
 print(json.dumps(found))
