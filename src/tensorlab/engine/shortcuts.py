@@ -1,6 +1,6 @@
 """Puts C in the place of the steps that every eager op takes, if the install has it.
 
-The C is in `backends/cpu/csrc/shortcuts.h`, and serves every backend. It does only the usual case:
+The C is in `backends/cpu/csrc/engine_*.h`, and serves every backend. It does only the usual case:
 a plan and a block that are cached, with no profile, capture or memory limit. The Python defines
 each step, does every other case, and is all that an install without the C kernels runs.
 """

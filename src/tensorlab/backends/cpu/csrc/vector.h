@@ -118,19 +118,6 @@ INLINE uint32_t lane_bits(vi mask) {
 
 INLINE int all_lanes(vi mask) { return lane_bits(mask) == (1u << LANES) - 1; }
 
-// For lanes without a NaN.
-INLINE float lane_greatest(vf x) {
-#if defined(AVX2)
-    __m128 half = _mm_max_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps(x, 1));
-    half = _mm_max_ps(half, _mm_movehl_ps(half, half));
-    return _mm_max_ps(half, _mm_movehdup_ps(half))[0];
-#else
-    UNROLL for (int n = LANES; n > 1; n /= 2) x =
-        greater_of(SHUFFLE(x, x, ZIP_LOW), SHUFFLE(x, x, ZIP_HIGH));
-    return x[0];
-#endif
-}
-
 INLINE float lane_maximum(vf x) {
     UNROLL for (int n = LANES; n > 1; n /= 2) x =
         maximum(SHUFFLE(x, x, ZIP_LOW), SHUFFLE(x, x, ZIP_HIGH));
